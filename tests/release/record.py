@@ -1,0 +1,49 @@
+"""`python -m tests.release.record FOLDER` pins the torchops_ds that Python finds, in a new folder.
+
+Run it on the commit that is released. Never run it again for an older folder.
+"""
+
+import contextlib
+import json
+import sys
+import tempfile
+from pathlib import Path
+
+import torch
+
+from tests.distributed.ranks import Ranks
+from torchops_ds.swap import Queue
+
+from . import runs, surface
+
+
+def _run(name, mode):
+    params = [torch.nn.Parameter(weight) for weight in runs.fresh_weights(mode)]
+    with tempfile.TemporaryDirectory() as swap, runs.opened(name, params, mode, swap) as optimizer:
+        runs.train(optimizer, mode, runs.BEFORE)
+        saved = runs.outcome(optimizer)
+        runs.train(optimizer, mode, runs.AFTER)
+        return {"saved": saved, "after": runs.outcome(optimizer)}
+
+
+def main(folder):
+    folder.mkdir()
+    described = surface.describe()
+    rows = ",\n".join(
+        f"{json.dumps(k)}: {json.dumps(v)}" for k, v in described.pop("names").items()
+    )
+    rest = json.dumps(described, indent=0).removeprefix("{")
+    (folder / "surface.json").write_text(f'{{"names": {{\n{rows}\n}},{rest}\n')
+    for name in runs.CLASSES:
+        torch.save({mode: _run(name, mode) for mode in runs.MODES}, folder / f"{name}.pt")
+    (sharded := folder / "two_ranks").mkdir()
+    with contextlib.closing(Ranks(2)) as ranks:
+        outcomes = {name: ranks.run(runs.save_sharded, name, sharded)[0] for name in runs.SHARDED}
+    torch.save(outcomes, sharded / "outcomes.pt")
+    with Queue() as queue:
+        for offset, tensor in runs.swapped_tensors().items():
+            torch.ops.deepspeed.swap_out(queue.token, tensor, str(folder / "swap.bin"), offset)
+
+
+if __name__ == "__main__":
+    main(Path(sys.argv[1]).resolve())
