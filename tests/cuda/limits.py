@@ -10,7 +10,7 @@ from torchops_ds._conformance.cases import Case, Dtypes
 
 THREADS, CHUNK = 256, 8192
 # How many tensors, and how many strided layouts, a launch can carry to the device.
-TENSORS_IN_SMALL_UPLOAD, TENSORS_IN_LARGE_UPLOAD, WALKS_IN_LARGE_UPLOAD = 42, 341, 42
+TENSORS_IN_SMALL_UPLOAD, TENSORS_IN_LARGE_UPLOAD, WALKS_IN_LARGE_UPLOAD = 46, 372, 42
 
 WIDTHS = {
     "32 bits": Case(),

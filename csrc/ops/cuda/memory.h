@@ -2,28 +2,13 @@
 #pragma once
 
 #include <cstring>
-#include <type_traits>
 
 #include "ops/common/element.h"
+#include "ops/cuda/access.h"
 #include "ops/cuda/convert.h"
 #include "ops/cuda/plan.h"
 
 namespace torchops::cuda {
-
-// What one instruction moves. The address must be a multiple of its size.
-template <int kBytes>
-struct alignas(kBytes) Access {
-  static constexpr int kWords = (kBytes + 3) / 4;
-
-  std::conditional_t<kBytes == 2, uint16_t, uint32_t> words[kWords];
-
-  TORCHOPS_INLINE static Access& at(char* address) {
-#if defined(__CUDA_ARCH__)
-    __builtin_assume(__isGlobal(address));  // the compiler cannot tell: it came out of a table
-#endif
-    return *reinterpret_cast<Access*>(address);
-  }
-};
 
 // Where an element lies in each operand, counted in elements.
 struct Offsets {
@@ -75,12 +60,13 @@ class Memory {
       const auto role = static_cast<Role>(number);
       if (!contains(loaded | stored, role)) continue;
       const int width = is_narrow(role) ? 2 : sizeof(T);
+      starts_[role] = slot.data[role];
       addresses_[role] = slot.data[role] + offsets.of[role] * width;
       if (!contains(loaded, role)) continue;
       if (is_narrow(role)) {
-        read<Narrow>(role);
+        Narrow(starts_[role]).read(addresses_[role], words_[role]);
       } else if constexpr (kMayBeWide) {
-        read<Wide>(role);
+        Wide(starts_[role]).read(addresses_[role], words_[role]);
       }
     }
     // Once, not for each operand that is rounded.
@@ -103,16 +89,19 @@ class Memory {
   }
 
   TORCHOPS_INLINE void store(Role role, Value value) const {
+    uint32_t words[4] = {};
     if constexpr (kMayBeNarrow) {
       if (is_narrow(role)) {
-        Narrow::at(addresses_[role]) = join_words(narrow(format_.dtypes[role], value));
+        const Shorts<kLanes> shorts = narrow(format_.dtypes[role], value);
+        TORCHOPS_UNROLL
+        for (int i = 0; i < kLanes; ++i) words[i / 2] |= shorts.lanes[i] << (i % 2 * 16);
+        Narrow(starts_[role]).write(addresses_[role], words);
         return;
       }
     }
     if constexpr (kMayBeWide) {
-      Wide access;
-      memcpy(access.words, value.lanes, sizeof value.lanes);
-      Wide::at(addresses_[role]) = access;
+      memcpy(words, value.lanes, sizeof value.lanes);
+      Wide(starts_[role]).write(addresses_[role], words);
     }
   }
 
@@ -127,34 +116,22 @@ class Memory {
   static constexpr bool kMayBeNarrow = kWidth == k16Bit || kWidth == kMixed;
   static constexpr bool kMayBeWide = kWidth != k16Bit;
 
-  using Narrow = Access<kLanes * 2>;
-  using Wide = Access<kLanes * sizeof(T)>;
+  using Narrow = PackBytes<2, kLanes>;
+  using Wide = PackBytes<sizeof(T), kLanes>;
 
   TORCHOPS_INLINE bool is_narrow(Role role) const {
     return kWidth == kMixed ? is_16_bit(format_.dtypes[role]) : kMayBeNarrow;
   }
 
-  template <class Bits>
-  TORCHOPS_INLINE void read(Role role) {
-    const Bits access = Bits::at(addresses_[role]);
-    TORCHOPS_UNROLL
-    for (int i = 0; i < Bits::kWords; ++i) words_[role][i] = access.words[i];
-  }
-
   TORCHOPS_INLINE Shorts<kLanes> split_words(Role role) const {
-    TORCHOPS_RETURN_LANES(uint32_t, (words_[role][i / 2] >> (i % 2 * 16)) & 0xffffu);
-  }
-
-  TORCHOPS_INLINE static Narrow join_words(Shorts<kLanes> shorts) {
-    Narrow access{};
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) access.words[i / 2] |= shorts.lanes[i] << (i % 2 * 16);
-    return access;
+    const Narrow bytes(starts_[role]);
+    TORCHOPS_RETURN_LANES(uint32_t, (bytes.word(words_[role], i / 2) >> (i % 2 * 16)) & 0xffffu);
   }
 
   Format format_;
+  const char* starts_[kRoleCount] = {};
   char* addresses_[kRoleCount] = {};
-  uint32_t words_[kRoleCount][4] = {};
+  uint32_t words_[kRoleCount][kRawWords] = {};
   Pack<uint32_t, kLanes> draw_{0};
 };
 

@@ -81,14 +81,15 @@ struct Pass {
     const int64_t left = job.slot.numel - begin;
     const int count = left < kChunk ? static_cast<int>(left) : kChunk;
     // Single elements of neighbouring threads should be neighbours too. But sums keep the order
-    // that packs give them, so that a tensor's address and strides change no bit of a result.
-    const int lanes = job.packed || kAddsUp ? kLanes : 1;
+    // that packs give them, so that a tensor's strides change no bit of a result.
+    const bool plain = job.slot.walk < 0;
+    const int lanes = plain || kAddsUp ? kLanes : 1;
     int at = thread * lanes;
     T sums[2] = {};
 
     constexpr int kReach = (kPacksAtOnce - 1) * kStride + kLanes;
     TORCHOPS_KEEP_LOOP
-    for (; job.packed && at + kReach <= count; at += kPacksAtOnce * kStride) {
+    for (; plain && at + kReach <= count; at += kPacksAtOnce * kStride) {
       Memory<kWidth, kLanes> packs[kPacksAtOnce];
       TORCHOPS_UNROLL
       for (int i = 0; i < kPacksAtOnce; ++i) {
@@ -99,16 +100,15 @@ struct Pass {
       for (int i = 0; i < kPacksAtOnce; ++i) apply(rule, packs[i], sums);
     }
 
-    // The end of a tensor, or all of an unaligned or strided one.
+    // The end of a tensor, or all of a strided one.
     TORCHOPS_KEEP_LOOP
     for (; at < count; at += kThreads * lanes) {
       TORCHOPS_KEEP_LOOP
       for (int i = at; i < at + lanes && i < count; ++i) {
         const int64_t index = begin + i;
         Memory<kWidth, 1> element;
-        element.template fetch<Rule>(
-            job.slot, random, index,
-            job.slot.walk < 0 ? Offsets(index) : Offsets(walks[job.slot.walk], index));
+        element.template fetch<Rule>(job.slot, random, index,
+                                     plain ? Offsets(index) : Offsets(walks[job.slot.walk], index));
         apply(rule, element, sums);
       }
     }

@@ -16,14 +16,6 @@ Width width_of(const Format& format) {
   return narrow ? k16Bit : k32Bit;
 }
 
-bool is_packed(const Slot& slot, Width width) {
-  for (int role = 0; role < kRoleCount; ++role) {
-    const int bytes = lanes_of(width) * size_of(slot.format.dtypes[role]);
-    if (bytes > 0 && reinterpret_cast<uintptr_t>(slot.data[role]) % bytes != 0) return false;
-  }
-  return slot.walk < 0;
-}
-
 }  // namespace
 
 Plan::Plan(const Batch& batch) {
@@ -40,7 +32,7 @@ Plan::Plan(const Batch& batch) {
         refuse("CUDA kernels", {"tensors"},
                "at most " + std::to_string(kMaxBlocks * kChunk) + " elements in one call", "more");
       }
-      jobs.push_back({slot, number, static_cast<int32_t>(chunks), is_packed(slot, Width(width))});
+      jobs.push_back({slot, number, static_cast<int32_t>(chunks)});
       chunks += divide_up(slot.numel, kChunk);
     }
     first_chunks[width + 1] = static_cast<int32_t>(chunks);

@@ -29,7 +29,6 @@ struct Job {
   Slot slot;
   int32_t number;       // of the slot in its batch
   int32_t first_chunk;  // an empty job shares it with the next
-  bool packed;          // plain arrays, aligned for whole packs
 };
 
 struct Plan {

@@ -26,12 +26,7 @@ MISTAKES = {
     "one thread past a table": ("grid.h", "(i < count)", "(i < count + {})", "AddressSanitizer"),
     "one column too few in a sum": ("grid.h", "i < kColumns", "i < kColumns - {}", "Mismatch"),
     "one chunk too few in a sum": ("bookkeeping.h", "i < count", "i < count - {}", "Mismatch"),
-    "half the alignment": (
-        "plan.cpp",
-        "= lanes_of(width)",
-        "= (lanes_of(width) >> {})",
-        "misaligned address",
-    ),
+    "half the alignment": ("access.h", "% kBytes)", "% (kBytes >> {}))", "misaligned address"),
 }
 
 _SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
