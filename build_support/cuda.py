@@ -18,8 +18,8 @@ from .toolchain import sources
 
 LIBRARY = "libtorchops_cuda.so"
 
-# Each entry adds about ten seconds. 8.0 runs on every 8.x, and later GPUs compile the PTX.
-DEFAULT_ARCHITECTURES = "7.5 8.0 9.0+PTX"
+# Each entry adds about twenty seconds. 8.0 runs on every 8.x, and later GPUs compile the PTX.
+_ARCHITECTURES_SINCE = {(12, 8): "7.5 8.0 9.0 10.0 12.0+PTX", (0, 0): "7.5 8.0 9.0+PTX"}
 
 # The names that TORCH_CUDA_ARCH_LIST may use instead of numbers.
 _FAMILIES = {
@@ -78,6 +78,10 @@ class Toolkit:
             raise Unavailable(f"{nvcc} is of CUDA {version}, and torch of CUDA {torch_cuda}")
         return Toolkit(nvcc, release[1])
 
+    def default_architectures(self) -> str:
+        release = tuple(map(int, self.version.split(".")))
+        return next(names for since, names in _ARCHITECTURES_SINCE.items() if release >= since)
+
     def compile_command(self, architectures: str) -> list[str]:
         # Without contraction into FMA, as on the CPU: both then round alike.
         return [
@@ -113,9 +117,10 @@ def build(plan: NinjaFile, shared: Sequence[Path]) -> tuple[Path | None, dict[st
         raise SystemExit(f"TORCHOPS_DS_CUDA: expected 0, 1 or nothing, got {switch!r}")
     if switch == "0":
         return None, {"skipped": "TORCHOPS_DS_CUDA was 0"}
-    architectures = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip() or DEFAULT_ARCHITECTURES
+    chosen = os.environ.get("TORCH_CUDA_ARCH_LIST", "").strip()
     try:
         toolkit = Toolkit.find()
+        architectures = chosen or toolkit.default_architectures()
         library = _compile_and_link(plan, shared, toolkit, architectures)
     except Unavailable as reason:
         if switch == "1":

@@ -9,7 +9,11 @@ from build_support.ninja_file import NinjaFile
 @pytest.mark.parametrize(
     ("architectures", "codes"),
     [
-        (cuda.DEFAULT_ARCHITECTURES, "sm_75 sm_80 sm_90 compute_90"),
+        (cuda.Toolkit("", "12.6").default_architectures(), "sm_75 sm_80 sm_90 compute_90"),
+        (
+            cuda.Toolkit("", "13.0").default_architectures(),
+            "sm_75 sm_80 sm_90 sm_100 sm_120 compute_120",
+        ),
         ("8.6;9.0a; 12.0+PTX;", "sm_86 sm_90a sm_120 compute_120"),
         ("Hopper 9.0", "sm_90 compute_90"),
         ("Ampere+Tegra;Ampere+PTX", "sm_87 compute_87 sm_80 compute_80"),
