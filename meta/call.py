@@ -116,6 +116,9 @@ class Call:
         return tensor
 
     def flag(self, name: str, tensor: torch.Tensor) -> Scalar:
+        # DeepSpeed makes its flag on the current GPU, wherever the parameters are.
+        if tensor.device.type == self.device.type and tensor.numel() == 1:
+            tensor = tensor.to(self.device)
         return self.scalar(name, tensor, checks.ANY, _FLAG_DTYPES)
 
     def norms(self, name: str, tensor: torch.Tensor) -> torch.Tensor:

@@ -30,6 +30,9 @@ class Range(NamedTuple):
 
 ANY = Range("a number", lambda value: True)
 NON_NEGATIVE = Range("a finite number >= 0", lambda value: 0 <= value < math.inf)
+# A schedule that ends at 0 can miss it by a rounding error, which counts as 0.
+LOWEST_RATE = -1e-12
+RATE = Range(NON_NEGATIVE.text, lambda value: LOWEST_RATE <= value < math.inf)
 POSITIVE = Range("a finite number > 0", lambda value: 0 < value < math.inf)
 BOUND = Range("a number >= 0", lambda value: value >= 0)
 BETA = Range("a number in [0, 1)", lambda value: 0 <= value < 1)

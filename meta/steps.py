@@ -18,7 +18,7 @@ from .checks import BETA, NON_NEGATIVE, POSITIVE, SWITCH, dtype_text, number_tex
 Tensors = Sequence[Tensor]
 
 _RANGES = {
-    "lr": NON_NEGATIVE,
+    "lr": checks.RATE,
     "beta1": BETA,
     "beta2": BETA,
     "eps": NON_NEGATIVE,
@@ -292,3 +292,24 @@ def checked_step(op: str, *arguments: Any, **options: Any) -> Step:
     step = _PARSERS[op](*arguments, **options)
     step.call.finish()
     return step
+
+
+def check_step(
+    gate: Tensor,
+    params: Tensors,
+    grads: Tensors,
+    exp_avgs: Tensors | None,
+    exp_avg_sqs: Tensors | None,
+    steps: Tensors | None,
+    master_params: Tensors | None,
+    rounding_keys: Sequence[int] | None,
+    *hyperparameters: Tensor | None,
+) -> None:
+    lists = {"exp_avgs": exp_avgs, "exp_avg_sqs": exp_avg_sqs}
+    moments = [(name, tensors) for name, tensors in lists.items() if tensors is not None]
+    leads = ("grads", grads), ("params", params)
+    call = Call("step", *leads, moments, steps, master_params, None, rounding_keys)
+    for (name, valid), tensor in zip(_RANGES.items(), hyperparameters, strict=False):
+        if tensor is not None:
+            call.scalar(name, tensor, valid)
+    call.finish()

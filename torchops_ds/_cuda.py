@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from . import _library
+from . import _C, _library
 from .portable.kernels import portable_kernel
 
 portable_ops: list[str] = []
@@ -18,7 +18,7 @@ portable_ops: list[str] = []
 
 
 class Kernels(NamedTuple):
-    register: Callable[[bytes], bytes | None] | None
+    register: Callable[[bytes, int], bytes | None] | None
     """Gives an op its kernel, and returns what went wrong. None if there are no kernels."""
     description: str
 
@@ -34,13 +34,13 @@ def load(package: Path) -> Kernels:
             return Kernels(None, f"not loaded: torch {torch.__version__} has no CUDA")
         # pip builds against a torch of its own choice, and the driver need only suit the user's.
         if _major(built_with) > _major(torch_cuda):
-            advice = "reinstall with --no-build-isolation"
+            advice = "install setuptools>=77, ninja and pybind11, and reinstall with --no-build-isolation"
             mismatch = f"built with CUDA {built_with}, newer than torch's {torch_cuda}"
             return Kernels(None, f"not loaded: {mismatch}; {advice}")
         register = ctypes.CDLL(str(package / build["library"])).torchops_register_cuda_kernel
     except (OSError, ValueError, AttributeError) as error:  # a file is missing or damaged
         return Kernels(None, f"not loaded: {error}")
-    register.argtypes, register.restype = [ctypes.c_char_p], ctypes.c_char_p
+    register.argtypes, register.restype = [ctypes.c_char_p, ctypes.c_void_p], ctypes.c_char_p
     return Kernels(register, f"built with CUDA {built_with} for {build['architectures']}")
 
 
@@ -59,7 +59,7 @@ def register_kernel(op: str) -> None:
         _library.register(op, "CUDA", functools.partial(_stand_in, op))
         if _library.has_kernel(op, "CUDA"):  # not beside another package's kernel for all devices
             portable_ops.append(op)
-    elif failure := kernels.register(op.encode()):
+    elif failure := kernels.register(op.encode(), _C.error_raiser()):
         raise ImportError(f"torchops_ds cannot register {op} for CUDA: {failure.decode()}")
 
 

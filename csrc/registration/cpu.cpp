@@ -28,6 +28,9 @@ Backend& backend() {
   return instance;
 }
 
-void register_cpu_kernel(const std::string& op) { register_kernel("CPU", op); }
+void register_host_kernel(const std::string& dispatch_key, const std::string& op,
+                          ErrorRaiser raise) {
+  register_kernel(dispatch_key.c_str(), op, raise);
+}
 
 }  // namespace torchops

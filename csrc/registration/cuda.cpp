@@ -13,10 +13,10 @@ Backend& backend() { return cuda::gpu_backend(); }
 
 // For ctypes, which no exception may reach. Returns null, or what went wrong.
 extern "C" __attribute__((visibility("default"))) const char* torchops_register_cuda_kernel(
-    const char* op) noexcept {
+    const char* op, torchops::ErrorRaiser raise) noexcept {
   static thread_local std::string failure;
   try {
-    torchops::register_kernel("CUDA", op);
+    torchops::register_kernel("CUDA", op, raise);
     return nullptr;
   } catch (const std::exception& error) {
     failure = error.what();

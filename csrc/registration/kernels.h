@@ -7,6 +7,7 @@
 #include <map>
 #include <string>
 
+#include "ops/common/errors.h"
 #include "ops/entries/entries.h"
 
 namespace torchops {
@@ -30,18 +31,26 @@ struct Argument<const std::optional<Tensors>&> {
   using Owned = std::optional<Tensors>;
 };
 
+inline ErrorRaiser error_raiser = nullptr;
+
 template <auto kEntry>
 struct Boxed;
 
 template <class Result, class... Ts, Result (*kEntry)(Ts...)>
 struct Boxed<kEntry> {
   static Result call(typename Argument<Ts>::Unboxed... arguments) {
-    return kEntry(static_cast<typename Argument<Ts>::Owned>(arguments)...);
+    try {
+      return kEntry(static_cast<typename Argument<Ts>::Owned>(arguments)...);
+    } catch (const std::exception&) {
+      raise_by_type(std::current_exception(), error_raiser);
+      throw;
+    }
   }
   static constexpr auto kernel = TORCH_BOX(&call);
 };
 
-inline void register_kernel(const char* dispatch_key, const std::string& op) {
+inline void register_kernel(const char* dispatch_key, const std::string& op, ErrorRaiser raise) {
+  error_raiser = raise;
   using torch::stable::detail::StableLibrary;
   static const std::map<std::string, void (*)(StableIValue*, uint64_t, uint64_t)> kernels = {
       {"fused_adam_", Boxed<&fused_adam_>::kernel},
@@ -50,6 +59,7 @@ inline void register_kernel(const char* dispatch_key, const std::string& op) {
       {"grad_norm", Boxed<&grad_norm>::kernel},
       {"_lamb_moments_", Boxed<&lamb_moments_>::kernel},
       {"_lamb_apply_", Boxed<&lamb_apply_>::kernel},
+      {"_check_step_", Boxed<&check_step_>::kernel},
       {"multi_tensor_adam", Boxed<&multi_tensor_adam>::kernel},
       {"multi_tensor_lion", Boxed<&multi_tensor_lion>::kernel},
       {"lamb", Boxed<&lamb>::kernel},

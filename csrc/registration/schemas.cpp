@@ -47,4 +47,13 @@ std::vector<std::string> optimizer_schemas() {
   };
 }
 
+// Refuses what a fused op would, and changes nothing. It claims to write `gate`, so that a compiler
+// keeps it, and runs it before whatever reads that.
+std::string check_step_schema() {
+  return "_check_step_(Tensor(z!) gate, Tensor[] params, Tensor[] grads, Tensor[]? exp_avgs, "
+         "Tensor[]? exp_avg_sqs, Tensor[]? steps, Tensor[]? master_params, int[]? rounding_keys, "
+         "Tensor? lr=None, Tensor? beta1=None, Tensor? beta2=None, Tensor? eps=None, "
+         "Tensor? weight_decay=None) -> ()";
+}
+
 }  // namespace torchops

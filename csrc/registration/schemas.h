@@ -11,4 +11,6 @@ namespace torchops {
 
 std::vector<std::string> optimizer_schemas();
 
+std::string check_step_schema();
+
 }  // namespace torchops

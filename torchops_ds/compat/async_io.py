@@ -7,7 +7,7 @@ import fcntl
 import os
 import threading
 import weakref
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -15,6 +15,7 @@ from .. import _C
 from ..meta.swap import check_readable, check_writable
 from ..swap import _memory as memory
 from ..swap._arguments import PathArgument, Settings, encoded_path, whole_number
+from ..swap._exit import failing_the_process
 from ..swap._interrupts import deferred_interrupt
 from .pin_memory import pin_handle
 
@@ -25,6 +26,8 @@ class _Pending(NamedTuple):
     request: _C.IoRequest
     # For a read through host memory: the caller's tensor, and where the bytes arrive.
     copy_back: tuple[torch.Tensor, torch.Tensor] | None
+    # For a read in place: the caller's tensor, which needs a new version.
+    filled: torch.Tensor | None
 
 
 class aio_handle(pin_handle):
@@ -144,12 +147,13 @@ class aio_handle(pin_handle):
         """Start a write to a path, or to a descriptor, which stays the caller's. Returns 0."""
         if fd is not None and filename is not None:
             raise ValueError("async_pwrite: fd: expected a filename or a descriptor, got both")
-        target, name = filename if fd is None else fd, b""
-        if isinstance(target, int):
-            target = _path_of_descriptor(target)
-            name = os.fsencode(os.readlink(target))
+        target = filename if fd is None else fd
+        if not isinstance(target, int):
+            return self._later(self._start("async_pwrite", True, buffer, target, False, file_offset))
+        path = _path_of_descriptor(target)
+        options = {"name": os.fsencode(os.readlink(path)), "descriptor": target}
         return self._later(
-            self._start("async_pwrite", True, buffer, target, False, file_offset, name)
+            self._start("async_pwrite", True, buffer, path, False, file_offset, **options)
         )
 
     def wait(self) -> int:
@@ -164,7 +168,7 @@ class aio_handle(pin_handle):
         filename: PathArgument | None,
         validate: bool,
         file_offset: int,
-        name: bytes = b"",
+        **options: Any,
     ) -> _Pending:
         _check_buffer(op, "buffer", buffer, written=not write)
         path = encoded_path(op, "filename", filename)
@@ -177,9 +181,9 @@ class aio_handle(pin_handle):
                 plain = memory.shaped_like(memory.aligned_bytes(buffer.nbytes), buffer)
                 copy_back = buffer.detach(), plain
         request = memory.submit(
-            self._engine, write, plain, path, offset, validate=bool(validate), name=name
+            self._engine, write, plain, path, offset, validate=bool(validate), **options
         )
-        return _Pending(request, copy_back)
+        return _Pending(request, copy_back, None if write or copy_back else buffer)
 
     def _later(self, pending: _Pending) -> int:
         self._pending.append(pending)
@@ -218,7 +222,6 @@ def _check_buffer(op: str, name: str, buffer: torch.Tensor, written: bool) -> No
 
 
 def _path_of_descriptor(fd: int) -> str:
-    """Opening the file anew leaves the caller's flags alone, and lets the caller close it."""
     if fd < 0 or fcntl.fcntl(fd, fcntl.F_GETFL) & os.O_ACCMODE == os.O_RDONLY:
         raise OSError(errno.EBADF, f"descriptor {fd} is not open for writing")
     return f"/proc/self/fd/{fd}"
@@ -235,25 +238,28 @@ def _take_all(pending: collections.deque[_Pending]) -> list[_Pending]:
 
 def _finish(engine: _C.IoEngine, taken: list[_Pending]) -> int:
     # Nothing puts `taken` back, so a second wait could not finish copies that Ctrl-C has ended.
-    copying = any(copy_back is not None for _, copy_back in taken)
+    copying = any(pending.copy_back is not None for pending in taken)
     with deferred_interrupt() if copying else contextlib.nullcontext():
         try:
             engine.drain()
         finally:
             # Also after Ctrl-C, which Python raises when the drain returns.
-            for request, copy_back in taken:
+            for request, copy_back, filled in taken:
+                if filled is not None:
+                    torch.autograd.graph.increment_version(filled)
                 if copy_back is not None:
                     with contextlib.suppress(OSError):  # Raised below, with the others.
                         _C.wait_for([request])
                         memory.copy(*copy_back)
-            _C.wait_for([request for request, _ in taken])
+            _C.wait_for([pending.request for pending in taken])
     return len(taken)
 
 
 def _finish_abandoned(engine: _C.IoEngine, pending: collections.deque[_Pending]) -> None:
-    """When a handle is collected or the interpreter exits. Python prints what this raises."""
+    """When a handle is collected or the interpreter exits."""
     if not engine.inherited:
-        _finish(engine, _take_all(pending))
+        with failing_the_process():
+            _finish(engine, _take_all(pending))
 
 
 def aio_read(

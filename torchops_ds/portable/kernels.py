@@ -57,10 +57,10 @@ def _lamb_apply(step: Step) -> torch.Tensor:
 
 
 def _grad_norm(step: Step) -> torch.Tensor:
-    dtype = step.call.norm_dtype
+    dtype, settings = step.call.norm_dtype, Settings(step)
     # Not vector_norm: it adds one by one on some devices, and loses digits on large tensors.
-    squares = [slot.grad.to(dtype).square().sum() for slot in step.call.slots]
-    return (_stack(step, squares, dtype).sum().sqrt() * Settings(step).grad_factor).to(dtype)
+    squares = [(slot.grad.to(dtype) * settings.grad_shrink).square().sum() for slot in step.call.slots]
+    return (_stack(step, squares, dtype).sum().sqrt() * settings.grad_factor).to(dtype)
 
 
 _KERNELS: dict[str, Callable[[Step], torch.Tensor | None]] = {

@@ -5,8 +5,22 @@ import math
 import torch
 
 from ..meta.call import Scalar, Slot
+from ..meta.checks import LOWEST_RATE
 from ..meta.steps import Step
 from . import rounding
+
+
+def _effective_rate(lr: Scalar) -> Scalar:
+    if isinstance(lr, torch.Tensor):
+        return torch.where(lr >= LOWEST_RATE, lr.clamp(min=0), lr)
+    return max(lr, 0.0)
+
+
+def _shrink_for(grad_scale: Scalar) -> Scalar:
+    """Note [Large loss scales] in csrc/ops/rules/rule.h."""
+    if isinstance(grad_scale, torch.Tensor):
+        return torch.exp2(-grad_scale.log2().floor().clamp(0, 126))
+    return 2.0 ** -min(max(math.frexp(grad_scale)[1] - 1, 0), 126)
 
 
 class Settings:
@@ -21,10 +35,12 @@ class Settings:
             return value.reshape(()).to(torch.promote_types(value.dtype, dtype))
 
         self.step = step
-        self.lr, self.eps = number(step.lr), number(step.eps)
+        self.lr, self.eps = _effective_rate(number(step.lr)), number(step.eps)
         self.beta1, self.beta2 = number(step.beta1), number(step.beta2)
         self.weight_decay = number(step.weight_decay)
-        self.grad_factor = (-1 if step.maximize else 1) / number(step.grad_scale)
+        scale = number(step.grad_scale)
+        self.grad_shrink = _shrink_for(scale)
+        self.grad_factor = (-1 if step.maximize else 1) / (scale * self.grad_shrink)
         self.skip = number(step.found_inf) != 0
         if step.max_grad_norm > 0:
             norm = number(step.grad_norm)
@@ -68,7 +84,8 @@ class Operands:
         return torch.where(master.to(param.dtype) == param, master, param.to(self._dtype))
 
     def grad(self) -> torch.Tensor:
-        return self._slot.grad.to(self._dtype) * self._settings.grad_factor
+        settings = self._settings
+        return self._slot.grad.to(self._dtype) * settings.grad_shrink * settings.grad_factor
 
     def moments(self) -> list[torch.Tensor]:
         return [moment.to(self._dtype) for moment in self._slot.moments]

@@ -7,6 +7,8 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from ._exit import failing_the_process
+
 
 class _Closable(Protocol):
     def close(self) -> None: ...
@@ -51,4 +53,5 @@ class Tokens(Generic[Resource]):
 
     def _close(self, value: int) -> None:
         if (resource := self._resources.pop(value, None)) is not None:
-            resource.close()
+            with failing_the_process():
+                resource.close()

@@ -22,8 +22,8 @@ class WorkerProcess:
     def __init__(self, specs: Specs, cores: Sequence[int]) -> None:
         # Anonymous files need no room in /dev/shm, and leave nothing behind after a crash.
         with (
-            open(os.memfd_create("adam_worker"), "r+b") as memory,
-            open(os.memfd_create("adam_worker_arguments"), "r+b") as arguments,
+            open(_C.anonymous_file("adam_worker"), "r+b") as memory,
+            open(_C.anonymous_file("adam_worker_arguments"), "r+b") as arguments,
         ):
             self.shared = SharedMemory(memory.fileno(), specs)
             self.address = self.shared.control.data_ptr()

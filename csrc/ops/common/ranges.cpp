@@ -2,6 +2,8 @@
 
 #include <cmath>
 
+#include "ops/common/step_inputs.h"
+
 namespace torchops {
 namespace {
 
@@ -10,6 +12,8 @@ const char* violation(double value, Range range) {
   switch (range) {
     case Range::kAny:
       return nullptr;
+    case Range::kRate:
+      return violation(effective_rate(value), Range::kNonNegative);
     case Range::kNonNegative:
       return value >= 0 && std::isfinite(value) ? nullptr : "a finite number >= 0";
     case Range::kPositive:

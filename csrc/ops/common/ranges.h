@@ -8,6 +8,7 @@ namespace torchops {
 enum class Range {
   kAny,
   kNonNegative,  // finite
+  kRate,         // the same, and down to kLowestRate
   kPositive,     // finite
   kBound,        // non-negative, infinity included
   kBeta,

@@ -44,6 +44,22 @@ struct Scalar {
   TORCHOPS_INLINE double read() const { return on_device.data ? on_device.get(0) : value; }
 };
 
+// A schedule that ends at 0 can miss it by a rounding error, as torch's LinearLR does.
+inline constexpr double kLowestRate = -1e-12;
+
+TORCHOPS_INLINE double effective_rate(double lr) { return kLowestRate <= lr && lr < 0 ? 0 : lr; }
+
+// From 1 down to the smallest normal float32.
+TORCHOPS_INLINE double shrink_for(double grad_scale) {
+  if (!(grad_scale >= 2)) return 1;
+  return ::ldexp(1.0, grad_scale < 0x1p126 ? -::ilogb(grad_scale) : -126);
+}
+
+// The norm of the unscaled gradients, from the sum that GradSquares gives.
+TORCHOPS_INLINE double unscaled_norm(double shrunk_squares, double grad_scale) {
+  return sqrt(shrunk_squares) / (grad_scale * shrink_for(grad_scale));
+}
+
 struct StepInputs {
   Scalar lr, beta1, beta2, eps, weight_decay;
   Scalar grad_scale = {1};
@@ -63,12 +79,13 @@ struct StepInputs {
       if (clip < 1) factor *= clip;
       skip = skip || norm - norm != 0;  // infinite or NaN
     }
-    return {.lr = lr.read(),
+    return {.lr = effective_rate(lr.read()),
             .beta1 = beta1.read(),
             .beta2 = beta2.read(),
             .eps = eps.read(),
             .weight_decay = weight_decay.read(),
             .grad_factor = factor,
+            .grad_shrink = shrink_for(grad_scale.read()),
             .min_coeff = min_coeff,
             .max_coeff = max_coeff,
             .decoupled_decay = decoupled_decay,

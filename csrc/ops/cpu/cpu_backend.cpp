@@ -1,7 +1,6 @@
 #include "ops/cpu/cpu_backend.h"
 
 #include <array>
-#include <cmath>
 
 #include "ops/cpu/pass.h"
 
@@ -18,9 +17,8 @@ void take_step(Threads& threads, const Batch& batch, const StepInputs& inputs) {
 }
 
 template <template <class> class Rule>
-double total(Threads& threads, const Batch& batch) {
-  const StepInputs unused;
-  const Pass pass(batch, unused);
+double total(Threads& threads, const Batch& batch, const StepInputs& inputs = {}) {
+  const Pass pass(batch, inputs);
   std::vector<Chunk> chunks = cut_into_chunks(batch);
   for_each_chunk(threads, chunks, [&](Chunk& chunk) { pass.run<Rule>(chunk); });
   double sum = 0;
@@ -103,7 +101,8 @@ void CpuBackend::lamb_apply(const Batch& batch, const StepInputs& inputs, Array 
 }
 
 void CpuBackend::grad_norm(const Batch& batch, Scalar grad_scale, Array norm) {
-  norm.set(0, std::sqrt(total<GradSquares>(threads_, batch)) / grad_scale.read());
+  const double squares = total<GradSquares>(threads_, batch, {.grad_scale = grad_scale});
+  norm.set(0, unscaled_norm(squares, grad_scale.read()));
 }
 
 bool CpuBackend::all_finite(const Batch& batch) { return total<FiniteProbe>(threads_, batch) == 0; }

@@ -52,7 +52,7 @@ struct GlobalNorm {
 
   const Sums* chunk_sums;
   int chunks;
-  Scalar divisor;
+  Scalar grad_scale;
   Array norm;
 
   TORCHOPS_INLINE Sums operator()(int /*block*/, int thread) const {
@@ -60,7 +60,7 @@ struct GlobalNorm {
   }
 
   TORCHOPS_INLINE void finish(int /*block*/, const Sums& total) const {
-    norm.set(0, torchops::sqrt(total.first) / divisor.read());
+    norm.set(0, unscaled_norm(total.first, grad_scale.read()));
   }
 };
 

@@ -43,7 +43,8 @@ class GridBackend final : public Backend {
 
   void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override {
     Launches<Device> launches(batch);
-    launches.global_norm(add_up<GradSquares>(launches), grad_scale, norm);
+    launches.global_norm(add_up<GradSquares>(launches, {.grad_scale = grad_scale}), grad_scale,
+                         norm);
   }
 
   bool all_finite(const Batch& batch) override {

@@ -57,8 +57,8 @@ class Launches {
     blockwise(TensorNorms{jobs_, chunk_sums, squared_norms}, job_count_);
   }
 
-  void global_norm(const Sums* chunk_sums, Scalar divisor, Array norm) {
-    blockwise(GlobalNorm{chunk_sums, plan_.chunks(), divisor, norm}, 1);
+  void global_norm(const Sums* chunk_sums, Scalar grad_scale, Array norm) {
+    blockwise(GlobalNorm{chunk_sums, plan_.chunks(), grad_scale, norm}, 1);
   }
 
   double wait_and_read(Array one) { return device_.wait_and_read(static_cast<double*>(one.data)); }

@@ -1,8 +1,8 @@
 #include "ops/cuda/torch_stream.h"
 
-#include <torch/csrc/stable/tensor.h>
-
 #include <vector>
+
+#include "ops/entries/tensors.h"
 
 namespace torchops::cuda {
 
@@ -11,7 +11,7 @@ struct TorchStream::State {
   // Not the stable DeviceGuard: that guards a PrivateUse1 device, if the process has one.
   CUDAGuardHandle guard = nullptr;
   void* stream = nullptr;
-  std::vector<torch::stable::Tensor> scratch;
+  std::vector<Tensor> scratch;
 
   ~State() { aoti_torch_delete_cuda_guard(guard); }
 };
@@ -26,12 +26,9 @@ TorchStream::~TorchStream() = default;
 void* TorchStream::handle() const { return state_->stream; }
 
 void* TorchStream::allocate(size_t bytes) {
-  const int64_t size = static_cast<int64_t>(bytes), stride = 1;
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(1, &size, &stride, aoti_torch_dtype_uint8(),
-                                                  aoti_torch_device_type_cuda(),
-                                                  state_->device_index, &handle));
-  return state_->scratch.emplace_back(handle).mutable_data_ptr();
+  state_->scratch.push_back(allocate_tensor({static_cast<int64_t>(bytes)}, aoti_torch_dtype_uint8(),
+                                            aoti_torch_device_type_cuda(), state_->device_index));
+  return state_->scratch.back().mutable_data_ptr();
 }
 
 }  // namespace torchops::cuda

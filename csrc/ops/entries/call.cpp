@@ -254,7 +254,18 @@ Scalar Call::scalar(const char* name, const Tensor& tensor, Range range) {
 }
 
 Scalar Call::flag(const char* name, const Tensor& tensor) {
-  return read_scalar(name, tensor.get(), Range::kAny, true);
+  Handle handle = tensor.get();
+  const Device device = device_of(handle);
+  // DeepSpeed makes its flag on the current GPU, wherever the parameters are.
+  if (device.type == device_.type && device != device_ && tensor.numel() == 1) {
+    view({name}, handle, false);  // refuses a freed storage
+    const std::vector<int64_t> shape(tensor.dim(), 1);
+    const Tensor& copy =
+        flag_copy_.emplace(allocate(shape, ask<int32_t>(aoti_torch_get_dtype, handle)));
+    TORCH_ERROR_CODE_CHECK(aoti_torch_copy_(copy.get(), handle, /*non_blocking=*/1));
+    handle = copy.get();
+  }
+  return read_scalar(name, handle, Range::kAny, true);
 }
 
 Array Call::norms(const char* name, const Tensor& input, std::vector<int64_t> shape) {
@@ -278,15 +289,13 @@ DType Call::norm_dtype() const {
   return std::ranges::any_of(batch_.slots, is_double) ? DType::kFloat64 : DType::kFloat32;
 }
 
+Tensor Call::allocate(const std::vector<int64_t>& shape, int32_t dtype_code) const {
+  return allocate_tensor(shape, dtype_code, device_.type, device_.index);
+}
+
 Call::Output Call::output(std::vector<int64_t> shape, DType dtype) const {
-  std::vector<int64_t> strides(shape.size(), 1);
-  for (size_t d = shape.size(); d > 1; --d) strides[d - 2] = strides[d - 1] * shape[d - 1];
-  AtenTensorHandle handle = nullptr;
-  TORCH_ERROR_CODE_CHECK(aoti_torch_empty_strided(
-      static_cast<int64_t>(shape.size()), shape.data(), strides.data(),
-      dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32(),
-      device_.type, device_.index, &handle));
-  Tensor tensor(handle);
+  const Tensor tensor = allocate(
+      shape, dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32());
   return {tensor, {tensor.mutable_data_ptr(), dtype}};
 }
 

@@ -48,7 +48,7 @@ class Call {
   // A one-element float tensor on the CPU, where it is range-checked, or on the batch's device.
   Scalar scalar(const char* name, const Tensor& tensor, Range range);
 
-  // Like scalar, and integer dtypes are welcome too.
+  // Like scalar, and integer dtypes are welcome too, as is another device of the same type.
   Scalar flag(const char* name, const Tensor& tensor);
 
   // A contiguous input of the given shape and the dtype of norm_dtype().
@@ -81,6 +81,7 @@ class Call {
   void expect_device(ArgumentName name, Handle tensor, bool or_cpu) const;
   float* step_count(ArgumentName name, Handle tensor, bool stochastic);
   Scalar read_scalar(const char* name, Handle tensor, Range range, bool integers);
+  Tensor allocate(const std::vector<int64_t>& shape, int32_t dtype_code) const;
   void add_slot(const BatchArguments& arguments, size_t i, size_t& masters_used);
 
   const char* op_;
@@ -88,6 +89,7 @@ class Call {
   Device device_;
   OverlapCheck overlap_;
   Batch batch_;
+  std::optional<Tensor> flag_copy_;
 };
 
 }  // namespace torchops

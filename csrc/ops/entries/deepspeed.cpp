@@ -6,7 +6,7 @@ namespace {
 
 StepInputs number_inputs(const Call& call, double lr, double beta1, double beta2, double eps,
                          double weight_decay, int64_t step) {
-  return {.lr = {call.number("lr", lr, Range::kNonNegative)},
+  return {.lr = {call.number("lr", lr, Range::kRate)},
           .beta1 = {call.number("beta1", beta1, Range::kBeta)},
           .beta2 = {call.number("beta2", beta2, Range::kBeta)},
           .eps = {call.number("eps", eps, Range::kNonNegative)},

@@ -11,6 +11,7 @@ namespace torchops {
 Backend& backend();
 
 using OptionalTensor = std::optional<Tensor>;
+using OptionalTensors = std::optional<Tensors>;
 
 // The keyword arguments that close every fused_* schema.
 #define TORCHOPS_STEP_OPTIONS                                                       \
@@ -38,6 +39,12 @@ Tensor lamb_moments_(TORCHOPS_MOMENT_ARGUMENTS, TORCHOPS_LAMB_OPTIONS, TORCHOPS_
 Tensor lamb_apply_(TORCHOPS_MOMENT_ARGUMENTS, const Tensor& squared_norms, TORCHOPS_LAMB_OPTIONS,
                    TORCHOPS_STEP_OPTIONS);
 Tensor grad_norm(const Tensors& grads, const OptionalTensor& grad_scale);
+void check_step_(const Tensor& gate, const Tensors& params, const Tensors& grads,
+                 const OptionalTensors& exp_avgs, const OptionalTensors& exp_avg_sqs,
+                 const OptionalTensors& steps, const OptionalTensors& master_params,
+                 const std::optional<std::vector<int64_t>>& rounding_keys, const OptionalTensor& lr,
+                 const OptionalTensor& beta1, const OptionalTensor& beta2,
+                 const OptionalTensor& eps, const OptionalTensor& weight_decay);
 
 void multi_tensor_adam(int64_t chunk_size, const Tensor& noop_flag, const Tensors& grads,
                        const Tensors& params, const Tensors& exp_avgs, const Tensors& exp_avg_sqs,

@@ -4,10 +4,20 @@
 namespace torchops {
 namespace {
 
+// Null where absent.
 struct Hyperparameters {
-  const Tensor &lr, &beta1, &beta2;
-  const Tensor* eps;
-  const Tensor& weight_decay;
+  const Tensor *lr, *beta1, *beta2, *eps, *weight_decay;
+
+  StepInputs read(Call& call) const {
+    const auto scalar = [&](const char* name, const Tensor* tensor, Range range) {
+      return tensor ? call.scalar(name, *tensor, range) : Scalar{};
+    };
+    return {.lr = scalar("lr", lr, Range::kRate),
+            .beta1 = scalar("beta1", beta1, Range::kBeta),
+            .beta2 = scalar("beta2", beta2, Range::kBeta),
+            .eps = scalar("eps", eps, Range::kNonNegative),
+            .weight_decay = scalar("weight_decay", weight_decay, Range::kNonNegative)};
+  }
 };
 
 BatchArguments with_options(BatchArguments arguments, const std::optional<Tensors>& master_params,
@@ -24,12 +34,7 @@ struct FusedStep {
 
   FusedStep(const char* op, const BatchArguments& lists, const Hyperparameters& hyper,
             TORCHOPS_STEP_OPTIONS)
-      : call(op, with_options(lists, master_params, rounding_keys)) {
-    inputs.lr = call.scalar("lr", hyper.lr, Range::kNonNegative);
-    inputs.beta1 = call.scalar("beta1", hyper.beta1, Range::kBeta);
-    inputs.beta2 = call.scalar("beta2", hyper.beta2, Range::kBeta);
-    if (hyper.eps) inputs.eps = call.scalar("eps", *hyper.eps, Range::kNonNegative);
-    inputs.weight_decay = call.scalar("weight_decay", hyper.weight_decay, Range::kNonNegative);
+      : call(op, with_options(lists, master_params, rounding_keys)), inputs(hyper.read(call)) {
     inputs.maximize = maximize;
     if (grad_scale) inputs.grad_scale = call.scalar("grad_scale", *grad_scale, Range::kPositive);
     if (found_inf) inputs.found_inf = call.flag("found_inf", *found_inf);
@@ -57,7 +62,7 @@ FusedStep moment_step(const char* op, TORCHOPS_MOMENT_ARGUMENTS, TORCHOPS_STEP_O
            .exp_avgs = {"exp_avgs", exp_avgs},
            .exp_avg_sqs = {"exp_avg_sqs", exp_avg_sqs},
            .steps = {"steps", steps}},
-          {lr, beta1, beta2, &eps, weight_decay},
+          {&lr, &beta1, &beta2, &eps, &weight_decay},
           TORCHOPS_PASS_STEP_OPTIONS};
 }
 
@@ -99,7 +104,7 @@ void fused_lion_(const Tensors& params, const Tensors& grads, const Tensors& exp
                  .grads = {"grads", grads},
                  .exp_avgs = {"exp_avgs", exp_avgs},
                  .steps = {"steps", steps}},
-                {lr, beta1, beta2, nullptr, weight_decay}, TORCHOPS_PASS_STEP_OPTIONS);
+                {&lr, &beta1, &beta2, nullptr, &weight_decay}, TORCHOPS_PASS_STEP_OPTIONS);
   if (!call.empty()) backend().lion(call.batch(), inputs);
 }
 
@@ -140,6 +145,27 @@ Tensor grad_norm(const Tensors& grads, const OptionalTensor& grad_scale) {
     backend().grad_norm(call.batch(), scale, norm.array);
   }
   return norm.tensor;
+}
+
+void check_step_(const Tensor& /*gate*/, const Tensors& params, const Tensors& grads,
+                 const OptionalTensors& exp_avgs, const OptionalTensors& exp_avg_sqs,
+                 const OptionalTensors& steps, const OptionalTensors& master_params,
+                 const std::optional<std::vector<int64_t>>& rounding_keys, const OptionalTensor& lr,
+                 const OptionalTensor& beta1, const OptionalTensor& beta2,
+                 const OptionalTensor& eps, const OptionalTensor& weight_decay) {
+  const auto list = [](const char* name, const OptionalTensors& tensors) {
+    return tensors ? Operands(name, *tensors) : Operands();
+  };
+  const auto given = [](const OptionalTensor& tensor) { return tensor ? &*tensor : nullptr; };
+  Call call("step", with_options({.params = {"params", params},
+                                  .grads = {"grads", grads},
+                                  .exp_avgs = list("exp_avgs", exp_avgs),
+                                  .exp_avg_sqs = list("exp_avg_sqs", exp_avg_sqs),
+                                  .steps = list("steps", steps)},
+                                 master_params, rounding_keys));
+  Hyperparameters{given(lr), given(beta1), given(beta2), given(eps), given(weight_decay)}.read(
+      call);
+  call.batch();
 }
 
 }  // namespace torchops

@@ -34,6 +34,16 @@ uintptr_t memory_alignment_of([[maybe_unused]] int descriptor) {
   return page_size();
 }
 
+int open_path(const std::string& path, int flags) {
+  const auto attempt = [&](int more) {
+    return TEMP_FAILURE_RETRY(open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY | more, 0600));
+  };
+  // Without O_NONBLOCK, opening a FIFO would wait for its other end. With it, a lease is refused,
+  // though its holder has only to be waited for, and no longer than the kernel's lease-break-time.
+  const int descriptor = attempt(O_NONBLOCK);
+  return descriptor < 0 && errno == EWOULDBLOCK ? attempt(0) : descriptor;
+}
+
 }  // namespace
 
 std::optional<FileStatus> status_of(const std::string& path) {
@@ -42,12 +52,23 @@ std::optional<FileStatus> status_of(const std::string& path) {
   return summarize(status);
 }
 
-File::File(const std::string& path, std::string name, int flags)
-    : name_(std::move(name)),
-      // Without O_NONBLOCK, opening a FIFO would wait for its other end.
-      descriptor_(
-          TEMP_FAILURE_RETRY(open(path.c_str(), flags | O_CLOEXEC | O_NOCTTY | O_NONBLOCK, 0600))),
-      memory_alignment_(page_size()) {
+// Opening the file anew leaves the caller's flags alone, which a duplicate would share. It is not
+// possible once the permission has gone, and it would break the caller's own lease.
+int File::open_again(int callers, const std::string& path, int flags) {
+  const int status = fcntl(callers, F_GETFL);
+  if (status < 0) return -1;
+  const bool appends = (status & O_APPEND) != 0;  // a duplicate would ignore our offsets
+  if (appends || fcntl(callers, F_GETLEASE) != F_WRLCK) {
+    const int descriptor = open_path(path, flags | (status & (O_SYNC | O_DSYNC)));
+    if (descriptor >= 0 || errno != EACCES || appends) return descriptor;
+  }
+  shares_flags_ = true;
+  return fcntl(callers, F_DUPFD_CLOEXEC, 0);
+}
+
+File::File(const std::string& path, std::string name, int flags, int callers)
+    : name_(std::move(name)), memory_alignment_(page_size()) {
+  descriptor_ = callers < 0 ? open_path(path, flags) : open_again(callers, path, flags);
   struct stat status;
   int error = descriptor_ < 0 || fstat(descriptor_, &status) != 0 ? errno : 0;
   if (error == 0 && S_ISDIR(status.st_mode)) error = EISDIR;
@@ -77,6 +98,7 @@ std::optional<int64_t> File::regular_size() const {
 }
 
 void File::try_direct() {
+  if (shares_flags_) return;
   // tmpfs may accept the flag, but it copies all the same, so bouncing would copy twice.
   struct statfs system;
   if (regular_ && fstatfs(descriptor_, &system) == 0 && system.f_type == TMPFS_MAGIC) return;

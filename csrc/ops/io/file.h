@@ -48,8 +48,9 @@ struct Span {
 // and off without disturbing another.
 class File {
  public:
-  // `flags` are open(2)'s. Failures are reported under `name`.
-  File(const std::string& path, std::string name, int flags);
+  // `flags` are open(2)'s. Failures are reported under `name`. If `path` leads through a descriptor
+  // of the caller's, that one's rights and O_SYNC hold.
+  File(const std::string& path, std::string name, int flags, int callers = -1);
   ~File();
   File(const File&) = delete;
   File& operator=(const File&) = delete;
@@ -78,6 +79,7 @@ class File {
   void close();
 
  private:
+  int open_again(int callers, const std::string& path, int flags);
   void leave_direct();
   std::optional<int64_t> regular_size() const;
 
@@ -86,6 +88,7 @@ class File {
   FileId id_{};
   int64_t size_at_open_ = 0;
   bool regular_ = false;
+  bool shares_flags_ = false;
   uintptr_t memory_alignment_;
   std::atomic<bool> direct_ = false;
 };

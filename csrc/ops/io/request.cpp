@@ -35,7 +35,7 @@ Range checked_range(int64_t offset, int64_t size) {
 Request::Request(Transfer transfer)
     : transfer_(std::move(transfer)),
       file_(transfer_.path, transfer_.name.empty() ? transfer_.path : transfer_.name,
-            open_flags(transfer_)) {}
+            open_flags(transfer_), transfer_.descriptor) {}
 
 bool Request::overlaps(const Request& other) const {
   return file_.id() == other.file_.id() && range().overlaps(other.range());

@@ -44,6 +44,8 @@ struct Transfer {
   bool urgent = false;
   // What failures call the file, if not `path`.
   std::string name;
+  // The caller's, if `path` leads through one. It need only stay open until submit returns.
+  int descriptor = -1;
   // Released when the request ends.
   std::shared_ptr<void> owner;
 };

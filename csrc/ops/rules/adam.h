@@ -35,12 +35,13 @@ struct Adam {
   static constexpr int kSums = 0;
 
   Moments<T> moments;
-  T grad_factor, l2_decay, shrink, step_size, root_correction, eps;
+  GradFactor<T> unscale;
+  T l2_decay, shrink, step_size, root_correction, eps;
   bool adds_decay;
 
   TORCHOPS_INLINE Adam(const Settings& s, const TensorFacts& facts)
       : moments(s),
-        grad_factor(s.grad_factor),
+        unscale(s),
         l2_decay(s.decoupled_decay ? 0 : s.weight_decay),
         shrink(s.decoupled_decay ? s.lr * s.weight_decay : 0),
         step_size(s.lr / bias_correction(s, s.beta1, facts.step)),
@@ -50,7 +51,7 @@ struct Adam {
 
   template <class V>
   TORCHOPS_INLINE V gradient(const Element<V>& e) const {
-    const V grad = e.grad * V(grad_factor);
+    const V grad = unscale(e.grad);
     return adds_decay ? grad + V(l2_decay) * e.weight : grad;
   }
 

@@ -32,14 +32,14 @@ struct LambMoments {
 
   Moments<T> moments;
   LambDirection<T> direction;
-  T grad_factor;
+  GradFactor<T> unscale;
 
   TORCHOPS_INLINE LambMoments(const Settings& s, const TensorFacts&)
-      : moments(s), direction(s), grad_factor(s.grad_factor) {}
+      : moments(s), direction(s), unscale(s) {}
 
   template <class V>
   TORCHOPS_INLINE void update(Element<V>& e) const {
-    moments.advance(e, e.grad * V(grad_factor));
+    moments.advance(e, unscale(e.grad));
   }
 
   template <class V>

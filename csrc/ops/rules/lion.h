@@ -11,10 +11,11 @@ struct Lion {
   static constexpr Roles kWrites = kRoleSet<kWeight, kExpAvg>;
   static constexpr int kSums = 0;
 
-  T grad_factor, lr, weight_decay, beta1, beta2, rest1, rest2;
+  GradFactor<T> unscale;
+  T lr, weight_decay, beta1, beta2, rest1, rest2;
 
   TORCHOPS_INLINE Lion(const Settings& s, const TensorFacts&)
-      : grad_factor(s.grad_factor),
+      : unscale(s),
         lr(s.lr),
         weight_decay(s.weight_decay),
         beta1(s.beta1),
@@ -24,7 +25,7 @@ struct Lion {
 
   template <class V>
   TORCHOPS_INLINE void update(Element<V>& e) const {
-    const V grad = e.grad * V(grad_factor);
+    const V grad = unscale(e.grad);
     const V blend = V(beta1) * e.exp_avg + V(rest1) * grad;
     // Zero and NaN pass through, so a NaN gradient shows in the weight instead of freezing it.
     const V sign = select(V(0) < blend, V(1), select(blend < V(0), V(-1), blend));

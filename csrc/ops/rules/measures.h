@@ -12,11 +12,14 @@ struct GradSquares {
   static constexpr Roles kWrites = 0;
   static constexpr int kSums = 1;
 
-  TORCHOPS_INLINE GradSquares(const Settings&, const TensorFacts&) {}
+  T shrink;  // see Note [Large loss scales]
+
+  TORCHOPS_INLINE GradSquares(const Settings& s, const TensorFacts&) : shrink(s.grad_shrink) {}
 
   template <class V>
   TORCHOPS_INLINE void measure(const Element<V>& e, V* terms) const {
-    terms[0] = e.grad * e.grad;
+    const V grad = e.grad * V(shrink);
+    terms[0] = grad * grad;
   }
 };
 

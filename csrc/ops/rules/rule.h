@@ -43,6 +43,7 @@ struct Element {
 struct Settings {
   double lr, beta1, beta2, eps, weight_decay;
   double grad_factor;  // unscaling, clipping and maximize in one
+  double grad_shrink;  // a power of two near 1 / grad_scale: see Note [Large loss scales]
   double min_coeff, max_coeff;
   bool decoupled_decay, bias_correction, eps_inside_sqrt;
   bool skip;
@@ -52,6 +53,23 @@ struct Settings {
 struct TensorFacts {
   double step = 1;         // the step being taken, counted from 1
   double trust_ratio = 1;  // LAMB's second pass only
+};
+
+// Note [Large loss scales]
+// GradScaler raises its scale until a gradient overflows, which bfloat16 and float32 do near 2^127.
+// Squares would overflow long before, and one factor that unscales and clips would be subnormal.
+// So a power of two comes first. That is exact, and changes no bit where nothing overflows.
+template <class T>
+struct GradFactor {
+  T power_of_two, rest;
+
+  TORCHOPS_INLINE explicit GradFactor(const Settings& s)
+      : power_of_two(s.grad_shrink), rest(s.grad_factor / s.grad_shrink) {}
+
+  template <class V>
+  TORCHOPS_INLINE V operator()(V grad) const {
+    return grad * V(power_of_two) * V(rest);
+  }
 };
 
 TORCHOPS_INLINE double bias_correction(const Settings& settings, double beta, double step) {

@@ -4,8 +4,13 @@
 
 #include <pybind11/pybind11.h>
 
+#include "ops/common/errors.h"
+
 namespace torchops {
 
+[[noreturn]] void raise_in_python(ErrorType type, const char* message);
+
+void bind_errors(pybind11::module_& module);
 void bind_core(pybind11::module_& module);
 void bind_swap(pybind11::module_& module);
 void bind_zenflow(pybind11::module_& module);

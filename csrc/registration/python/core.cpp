@@ -38,7 +38,10 @@ void check_overlap(const std::string& op, const std::vector<Region>& regions) {
 
 void bind_core(pybind11::module_& module) {
   module.def("optimizer_schemas", &optimizer_schemas);
-  module.def("register_cpu_kernel", &register_cpu_kernel);
+  module.def("check_step_schema", &check_step_schema);
+  module.def("register_kernel", [](const std::string& op, const std::string& dispatch_key) {
+    register_host_kernel(dispatch_key, op, raise_in_python);
+  });
   module.def("check_overlap", &check_overlap);
   module.def("instruction_set", &cpu::instruction_set);
   module.def("supported_instruction_sets", &cpu::supported_instruction_sets);

@@ -62,7 +62,7 @@ struct OwnedRequest {
 std::unique_ptr<OwnedRequest> submit(io::Engine& engine, bool write, uintptr_t address,
                                      int64_t size, py::object owner, const std::string& path,
                                      int64_t offset, bool validate, bool urgent,
-                                     const std::string& name) {
+                                     const std::string& name, int descriptor) {
   auto owned = std::make_unique<OwnedRequest>();
   owned->owner = std::move(owner);
   run_blocking([&] {
@@ -73,7 +73,8 @@ std::unique_ptr<OwnedRequest> submit(io::Engine& engine, bool write, uintptr_t a
                        .memory = reinterpret_cast<char*>(address),
                        .validate = validate,
                        .urgent = urgent,
-                       .name = name});
+                       .name = name,
+                       .descriptor = descriptor});
   });
   return owned;
 }
@@ -134,7 +135,7 @@ void bind_engine(py::module_& module) {
       .def_property_readonly("inherited",
                              [](io::Engine& engine) { return engine.birthplace().inherited(); })
       .def("submit", &submit, "write"_a, "address"_a, "size"_a, "owner"_a, "path"_a, "offset"_a,
-           "validate"_a = false, "urgent"_a = false, "name"_a = "")
+           "validate"_a = false, "urgent"_a = false, "name"_a = "", "descriptor"_a = -1)
       .def("drain", [](io::Engine& engine) { run_blocking([&] { engine.drain(); }); })
       .def("close", [](io::Engine& engine) { run_blocking([&] { engine.close(); }); });
   module.def("wait_for", &wait_for);

@@ -1,4 +1,5 @@
 #include <pybind11/stl.h>
+#include <sys/mman.h>
 #include <sys/syscall.h>
 #include <unistd.h>
 
@@ -25,6 +26,14 @@ void raise_pending_signal() {
   if (PyErr_CheckSignals() != 0) throw py::error_already_set();
 }
 
+// Not os.memfd_create, which a Python that was built against an old C library lacks.
+int anonymous_file(const std::string& name) {
+  const int descriptor = memfd_create(name.c_str(), MFD_CLOEXEC);
+  if (descriptor >= 0) return descriptor;
+  PyErr_SetFromErrno(PyExc_OSError);
+  throw py::error_already_set();
+}
+
 void submit_lists(uintptr_t address, int64_t slot, double step, const Numbers& lrs,
                   const Numbers& beta1s, const Numbers& beta2s, const Numbers& epss,
                   const Numbers& weight_decays, const Numbers& bias_corrections) {
@@ -42,7 +51,7 @@ void submit_lists(uintptr_t address, int64_t slot, double step, const Numbers& l
       return checked(op, {name, group}, values[group], range);
     };
     command.groups.push_back(
-        {.lr = {entry("lrs", lrs, Range::kNonNegative)},
+        {.lr = {entry("lrs", lrs, Range::kRate)},
          .beta1 = {entry("beta1s", beta1s, Range::kBeta)},
          .beta2 = {entry("beta2s", beta2s, Range::kBeta)},
          .eps = {entry("epss", epss, Range::kNonNegative)},
@@ -144,6 +153,7 @@ void bind_trainer_side(py::module_& module) {
 }  // namespace
 
 void bind_zenflow(py::module_& module) {
+  module.def("anonymous_file", &anonymous_file);
   bind_tensors(module);
   bind_worker_side(module);
   bind_trainer_side(module);

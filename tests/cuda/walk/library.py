@@ -5,6 +5,7 @@ import ctypes
 import os
 
 from tests.support.kernels import OPTIMIZER_OPS
+from torchops_ds import _C
 
 from .build import LIBRARY
 
@@ -35,7 +36,7 @@ def pytest_configure():
     register = library.torchops_register_cuda_kernel
     register.restype = ctypes.c_char_p
     for op in OPTIMIZER_OPS:
-        assert register(op.encode()) is None
+        assert register(op.encode(), ctypes.c_void_p(_C.error_raiser())) is None
 
 
 @contextlib.contextmanager
