@@ -43,6 +43,20 @@ def _torch_clipped(params: peers.Params) -> Contender:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True), update())
 
 
+def _at_odd_offsets(make: Maker) -> Maker:
+    """Weights and gradients as views of flat buffers, as under ZeRO, FSDP1 or DDP's buckets."""
+
+    def shifted(tensor: Any) -> torch.Tensor:
+        return tensor.new_empty(tensor.numel() + 1)[1:].view_as(tensor).copy_(tensor)
+
+    def make_shifted(params: peers.Params) -> Contender:
+        for param in params:
+            param.data, param.grad = shifted(param.data), shifted(param.grad)
+        return make(params)
+
+    return make_shifted
+
+
 _ADAM, _TORCH = "FusedAdam", "torch AdamW(fused=True)"
 _CLIPPED, _COPY = "torch: clip, fused step", "a copy of the same bytes"
 _MAKERS: dict[str, Maker] = {
@@ -55,6 +69,8 @@ _MAKERS: dict[str, Maker] = {
     _TORCH: peers.torch_fused_adamw,
     _CLIPPED: _torch_clipped,
     _COPY: _copy,
+    "FusedAdam, odd offsets": _at_odd_offsets(_ours(FusedAdam)),
+    "torch, odd offsets": _at_odd_offsets(peers.torch_fused_adamw),
 }
 
 
@@ -69,6 +85,9 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     yield "Lion, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(["FusedLion", _ADAM])
     narrow = [_ADAM, "FusedAdam, stochastic", "FusedAdam, masters", _TORCH, _COPY]
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
+    for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
+        odd = ["FusedAdam, odd offsets", "torch, odd offsets", _ADAM]
+        yield f"Adam, {name} at odd offsets, GPT-2", GPT2, dtype, dict.fromkeys(odd)
 
 
 def _repeat(step: Contender) -> None:

@@ -15,6 +15,7 @@ if importlib.util.find_spec(f"{__name__}._C") is None:
 
 from . import compat, optim, swap, zenflow
 from ._optimizer_ops import register_optimizer_ops as _register_optimizer_ops
+from .optim._skips import register_watch_op as _register_watch_op
 from .optim._swapped_op import register_swapped_adam_op as _register_swapped_adam_op
 from .swap._ops import register_swap_ops as _register_swap_ops
 
@@ -24,3 +25,4 @@ __version__ = "0.1.0"
 _register_optimizer_ops()
 _register_swap_ops()
 _register_swapped_adam_op()
+_register_watch_op()

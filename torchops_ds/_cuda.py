@@ -34,7 +34,7 @@ def load(package: Path) -> Kernels:
             return Kernels(None, f"not loaded: torch {torch.__version__} has no CUDA")
         # pip builds against a torch of its own choice, and the driver need only suit the user's.
         if _major(built_with) > _major(torch_cuda):
-            advice = "install setuptools>=77, ninja and pybind11, and reinstall with --no-build-isolation"
+            advice = "get setuptools, ninja and pybind11, then reinstall with --no-build-isolation"
             mismatch = f"built with CUDA {built_with}, newer than torch's {torch_cuda}"
             return Kernels(None, f"not loaded: {mismatch}; {advice}")
         register = ctypes.CDLL(str(package / build["library"])).torchops_register_cuda_kernel

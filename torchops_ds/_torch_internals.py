@@ -3,6 +3,7 @@ what each must do, so that a change in torch shows up in one place."""
 
 import re
 import sys
+import traceback
 from collections.abc import Callable, Sequence
 from typing import Any, TypeVar
 
@@ -73,6 +74,24 @@ def is_flattened_by_fsdp1(param: torch.Tensor) -> bool:
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
 
+def group_of_enclosing_zero() -> Any:
+    """The process group of the ZeroRedundancyOptimizer that is now building its optimizer."""
+    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
+    if module is None:
+        return None
+    builder = module.ZeroRedundancyOptimizer._init_local_optimizer.__code__
+    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
+    return next((f.f_locals["self"].process_group for f in frames if f.f_code is builder), None)
+
+
+def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
+    """Those to run before `load_state_dict`, and those after."""
+    return (
+        list(optimizer._optimizer_load_state_dict_pre_hooks.values()),
+        list(optimizer._optimizer_load_state_dict_post_hooks.values()),
+    )
+
+
 def keep_schedulers_from_wrapping(step: Function) -> Function:
     """A scheduler wraps `step` to see that it ran first, in a function that Dynamo refuses."""
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]
@@ -86,6 +105,9 @@ class OptimizerProtocols:
     _opt_called = True
     # GradScaler then leaves unscaling and skipping to `step`, through grad_scale and found_inf.
     _step_supports_amp_scaling = True
+
+
+SCALES_IN_STEP = "_step_supports_amp_scaling"
 
 
 def run_while_tracing(method: Function) -> Function:

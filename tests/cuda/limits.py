@@ -40,6 +40,10 @@ def _cases():
                 dataclasses.replace(case, shapes=[(CHUNK + 9,)], state_layout=_offset_by(offset)),
             )
         yield (
+            f"odd gradients, {name}",
+            dataclasses.replace(case, shapes=[(CHUNK + 9,)], grad_layout=_offset_by(3)),
+        )
+        yield (
             f"strided, {name}",
             dataclasses.replace(
                 case,

@@ -1,13 +1,17 @@
 """What only a GPU can show. These skip without one, and `make gpu-check` fails on a skip."""
 
 import concurrent.futures
+import math
+import warnings
 
 import pytest
 import torch
+import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
 from tests.support.steps import assert_same_bits
+from torchops_ds.optim import FusedAdam
 
 from . import limits
 from .optimizers import OPTIMIZERS, everything, with_all_widths
@@ -176,3 +180,86 @@ def test_more_than_2_to_the_31_elements(gpu):
     assert [x.item() for x in param[:-1].aminmax()] == [0.75, 0.75]
     assert [x.item() for x in exp_avg[:-1].aminmax()] == [0.5, 0.5]
     assert (param[-1].item(), exp_avg[-1].item()) == (1.25, -0.5)
+
+
+def test_a_stall_is_noticed_without_waiting_for_the_device(gpu):
+    param = torch.ones(5, device=gpu)
+    param.grad = torch.full_like(param, math.nan)
+    optimizer = FusedAdam([param], max_grad_norm=1)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        with pytest.warns(RuntimeWarning, match="steps in a row"):
+            for _ in range(2000):
+                optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+def test_a_stall_is_noticed_under_reduce_overhead(gpu, fresh_compiler):
+    param = torch.ones(5, device=gpu)
+    param.grad = torch.full_like(param, math.nan)
+    optimizer = FusedAdam([param], max_grad_norm=1)
+    step = torch.compile(optimizer.step, mode="reduce-overhead", fullgraph=True)
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        for _ in range(200):
+            step()
+    assert sum("steps in a row" in str(warning.message) for warning in caught) == 1
+    assert optimizer.skipped_steps == 200
+
+
+@every_optimizer
+def test_running_out_of_memory_is_torchs_error_and_changes_nothing(gpu, kind):
+    optimizer = with_all_widths(kind, gpu, one_group=True)
+    optimizer.step()
+    before = everything(optimizer)
+    # A new stream has no cached block, and the limit allows none.
+    torch.cuda.synchronize()
+    torch.cuda.empty_cache()
+    torch.cuda.set_per_process_memory_fraction(0.0)
+    try:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            for max_grad_norm in (1.0, 0.0):
+                optimizer.param_groups[0]["max_grad_norm"] = max_grad_norm
+                with pytest.raises(
+                    torch.OutOfMemoryError, match=r"CUDA out of memory\. torchops"
+                ):
+                    optimizer.step()
+    finally:
+        torch.cuda.set_per_process_memory_fraction(1.0)
+    assert_same_bits(everything(optimizer), before)
+
+
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_adam_and_lion_give_the_bits_of_the_cpu(gpu, stochastic):
+    for kind in OPTIMIZERS[:2]:
+        runs = [with_all_widths(kind, device) for device in ("cpu", gpu)]
+        for optimizer in runs * 3:
+            optimizer.param_groups[0]["stochastic_rounding"] = stochastic
+            optimizer.step(grad_norm=7.0)
+        ours, theirs = ([t for t in everything(run) if t.dtype != torch.float64] for run in runs)
+        assert_same_bits(ours, theirs)
+
+
+@every_optimizer
+def test_fsdp2_and_a_norm_group_on_one_rank_of_nccl(gpu, kind, monkeypatch):
+    from torch.distributed.fsdp import fully_shard
+
+    monkeypatch.setenv("NCCL_SOCKET_IFNAME", "lo")
+    dist.init_process_group("nccl", store=dist.HashStore(), rank=0, world_size=1, device_id=gpu)
+    try:
+        results = []
+        for sharded in (False, True):
+            torch.manual_seed(0)
+            model = torch.nn.Linear(9, 5, device=gpu)
+            options = {"norm_group": dist.group.WORLD} if sharded else {}
+            model = fully_shard(model) if sharded else model
+            optimizer = kind(model.parameters(), max_grad_norm=0.1, **options)
+            for _ in range(3):
+                model(torch.ones(9, device=gpu)).square().sum().backward()
+                optimizer.step()
+            weight = model.weight.full_tensor() if sharded else model.weight
+            results.append([weight, optimizer.last_grad_norm])
+        torch.testing.assert_close(*results)
+    finally:
+        dist.destroy_process_group()

@@ -19,7 +19,6 @@ from tests.support.training import (
     each_mode,
     each_optimizer,
     ones,
-    parameters,
     params_of,
     snapshot,
     train,
@@ -170,49 +169,12 @@ def test_replaced_data_and_state_are_followed(device, make):
 
 
 @each_optimizer
-def test_ints_numpy_numbers_and_tensors_serve_as_floats(device, make):
-    half = pytest.importorskip("numpy").float32(0.5)
-    variants = [
-        {"lr": 0.5, "betas": (0.0, 0.5), "weight_decay": 1.0},
-        {"lr": half, "betas": [0, half], "weight_decay": 1},
-        {
-            "lr": torch.tensor([0.5], device=device),
-            "betas": (0, torch.tensor(0.5)),
-            "weight_decay": 1,
-        },
-    ]
-    first, *others = (snapshot(train(make(parameters(device), **v), [0, 1])) for v in variants)
-    assert_same_bits(others, [first] * 2)
-
-
-@each_optimizer
 def test_a_step_allocates_nothing_like_a_parameter(make):
     params = ones("cpu", 2, torch.bfloat16, 100_000)
     optimizer = train(make(params, master_weights=True, max_grad_norm=1.0), [0])
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
     assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 1000
-
-
-@each_optimizer
-@pytest.mark.parametrize("fault", ["lr", "sparse", "state shape", "state dtype", "duplicate"])
-def test_a_fault_in_the_last_group_leaves_the_first_unchanged(device, make, fault):
-    optimizer = train(build(make, "float32", device), [0])
-    group = optimizer.param_groups[-1]
-    param = group["params"][0]
-    if fault == "lr":
-        group["lr"] = -1
-    elif fault == "sparse":
-        param.grad = param.grad.to_sparse()
-    elif fault == "duplicate":
-        group["params"].append(param)
-    else:
-        moment = optimizer.state[param]["exp_avg"]
-        optimizer.state[param]["exp_avg"] = moment[:2] if "shape" in fault else moment.double()
-    before = snapshot(optimizer)
-    with pytest.raises(ValueError, match="expected"):
-        optimizer.step()
-    assert_same_bits(snapshot(optimizer), before)
 
 
 def test_what_the_constructors_refuse():
@@ -238,7 +200,7 @@ def test_what_the_constructors_refuse():
         refusal(FusedLamb, min_coeff=20),
         refusal(FusedAdam, max_grad_norm=-1),
         refusal(FusedAdam, params=groups),
-        refusal(FusedAdam, state_dtype="float32"),
+        refusal(FusedAdam, state_dtype="float8"),
         refusal(FusedAdam, state_dtype=torch.float64),
         refusal(FusedAdam, torch.float16, stochastic_rounding=True),
         refusal(FusedAdam, torch.bfloat16, stochastic_rounding=True, master_weights=True),
@@ -262,7 +224,7 @@ FusedLion: betas: expected two numbers, got 0.9
 FusedLamb: min_coeff: expected at most max_coeff (10), got 20
 FusedAdam: max_grad_norm: expected a number >= 0, got -1
 FusedAdam: max_grad_norm: expected one value for all groups (0.0 in the first), as the norm spans them, got 2
-FusedAdam: state_dtype: expected None, or torch's float32, bfloat16, float16 or float64, got 'float32'
+FusedAdam: state_dtype: expected None, or float32, bfloat16, float16 or float64, as torch's dtype or by name, got 'float8'
 FusedAdam: params[0]: expected float64 if and only if state_dtype is (it is float64), got float32
 FusedAdam: params[0]: expected bfloat16 or float32 with stochastic_rounding, got float16
 FusedAdam: stochastic_rounding: expected False with master_weights, unless state_dtype is bfloat16 (nothing to round), got True

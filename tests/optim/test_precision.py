@@ -21,18 +21,6 @@ from torchops_ds._conformance import reference
 from torchops_ds.optim import FusedAdam
 
 
-@pytest.fixture(params=["eager", "fullgraph"])
-def prepare(request, fresh_compiler):
-    """Gives an optimizer a compiled step, or leaves it alone."""
-
-    def prepare(optimizer):
-        if request.param == "fullgraph":
-            optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")
-        return optimizer
-
-    return prepare
-
-
 def unfused(make, params):
     """An optimizer that takes the plain step and nothing else: torch's, where it has one."""
     make = torch.optim.AdamW if make is FusedAdam else make
@@ -213,3 +201,41 @@ def test_bytes_of_state_for_each_element(device, dtype, options, state_bytes):
     (param,) = ones(device, dtype=dtype, size=100)
     state = train(FusedAdam([param], **options), [0]).state[param]
     assert sum(tensor.nbytes for tensor in state.values()) == 100 * state_bytes + 4
+
+
+def test_a_norm_from_outside(device, any_class):
+    """Half of a model, given the norm of the whole, clips as it would inside the whole."""
+    params = parameters(device)
+    whole = any_class(parameters(device), max_grad_norm=2)
+    half = any_class(params[:1], max_grad_norm=2)
+    for seed, convert in enumerate([torch.clone, float, lambda norm: norm.cpu().view(1)]):
+        give_grads(params, seed)
+        half.step(grad_norm=convert(train(whole, [seed]).last_grad_norm))
+    half.step(grad_norm=math.inf)
+    assert_same_bits(snapshot(half), snapshot(whole)[:1])
+    assert half.skipped_steps == 1
+
+
+def test_a_norm_from_outside_through_a_scaler(device, prepare):
+    (param,) = ones(device)
+    optimizer = prepare(FusedAdam([param], max_grad_norm=1))
+    scaler = torch.amp.GradScaler(device.type)
+    optimizer.zero_grad()
+    scaler.scale(param.sum()).backward()
+    scaler.step(optimizer, grad_norm=torch.tensor(1e4, device=device))
+    assert_all(optimizer.state[param]["exp_avg"] * 1e5, 1)
+
+
+@pytest.mark.parametrize(
+    ("limit", "norm", "message"),
+    [
+        (0, 1.0, "max_grad_norm: expected a number > 0 beside grad_norm, got 0"),
+        (1, -1.0, "grad_norm: expected a number >= 0, inf or NaN, got -1"),
+        (1, torch.ones(2), "grad_norm: expected a number or a one-element float tensor"),
+    ],
+)
+def test_a_bad_norm_from_outside(limit, norm, message):
+    (param,) = ones("cpu")
+    with pytest.raises(ValueError, match=f"FusedAdam: {message}"):
+        FusedAdam([param], max_grad_norm=limit).step(grad_norm=norm)
+    assert (param == 1).all()

@@ -1,7 +1,6 @@
 # ruff: noqa: E501  (expecttest writes the messages)
 
 import copy
-import io
 from pathlib import Path
 
 import pytest
@@ -17,17 +16,11 @@ from tests.support.training import (
     parameters,
     params_of,
     snapshot,
+    through_a_file,
     train,
     two_groups,
 )
 from torchops_ds.optim import FusedAdam, FusedLion
-
-
-def through_a_file(optimizer):
-    file = io.BytesIO()
-    torch.save(optimizer.state_dict(), file)
-    file.seek(0)
-    return torch.load(file, map_location="cpu", weights_only=True)
 
 
 def resumed_as(make, optimizer):

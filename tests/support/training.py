@@ -1,5 +1,7 @@
 """One table of the optimizer classes, and small things to train with them."""
 
+import io
+
 import pytest
 import torch
 
@@ -67,3 +69,10 @@ def snapshot(optimizer):
         {key: value.detach().clone() for key, value in {"p": p, **optimizer.state[p]}.items()}
         for p in params_of(optimizer)
     ]
+
+
+def through_a_file(optimizer):
+    file = io.BytesIO()
+    torch.save(optimizer.state_dict(), file)
+    file.seek(0)
+    return torch.load(file, map_location="cpu", weights_only=True)

@@ -149,7 +149,9 @@ class aio_handle(pin_handle):
             raise ValueError("async_pwrite: fd: expected a filename or a descriptor, got both")
         target = filename if fd is None else fd
         if not isinstance(target, int):
-            return self._later(self._start("async_pwrite", True, buffer, target, False, file_offset))
+            return self._later(
+                self._start("async_pwrite", True, buffer, target, False, file_offset)
+            )
         path = _path_of_descriptor(target)
         options = {"name": os.fsencode(os.readlink(path)), "descriptor": target}
         return self._later(

@@ -5,7 +5,8 @@ from torch.optim.optimizer import ParamsT
 
 from ._base import Controls, FusedOptimizer
 from ._batch import Batch
-from ._options import Group, switch
+from ._options import switch
+from ._values import Group
 
 
 class FusedAdam(FusedOptimizer):
@@ -24,11 +25,18 @@ class FusedAdam(FusedOptimizer):
         set_grad_none: what `zero_grad()` does by default.
         maximize: climb the gradient.
         max_grad_norm: clip to this L2 norm over all groups, and skip a step whose norm is not
-            finite. 0 is off.
+            finite. 0 or None is off.
         state_dtype: of the moments. None is the parameter's, or float32 for a float16 parameter
             or one with a master.
         master_weights: keep and update a float32 copy of each 16-bit parameter.
         stochastic_rounding: round bfloat16 weights and moments without bias.
+        rounding_seed: chooses the random bits of that rounding.
+        keep_options: loading keeps the five options above, and converts the state.
+        norm_group: a process group whose ranks step different parameters, as pipeline stages do.
+            The clipping norm then spans them.
+        fused: False leaves unscaling and skipping to GradScaler, as torch's unfused optimizers do.
+        foreach, capturable: as in torch's signature; they change nothing.
+        differentiable: must be False.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedAdam([p], lr=0.1)
@@ -39,6 +47,7 @@ class FusedAdam(FusedOptimizer):
     """
 
     _moment_names = ("exp_avg", "exp_avg_sq")
+    _scalar_names = ("eps", "weight_decay")
 
     def __init__(
         self,
@@ -53,10 +62,17 @@ class FusedAdam(FusedOptimizer):
         set_grad_none: bool = True,
         *,
         maximize: bool = False,
-        max_grad_norm: float = 0.0,
-        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = 0.0,
+        state_dtype: torch.dtype | str | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
+        keep_options: bool = False,
+        norm_group: Any = None,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -74,6 +90,13 @@ class FusedAdam(FusedOptimizer):
             state_dtype=state_dtype,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
+            rounding_seed=rounding_seed,
+            keep_options=keep_options,
+            norm_group=norm_group,
+            fused=fused,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
         )
 
     def add_param_group(self, param_group: Group) -> None:
@@ -82,10 +105,8 @@ class FusedAdam(FusedOptimizer):
             param_group["decoupled_weight_decay"] = switch(self._name, "adam_w_mode", mode)
         super().add_param_group(param_group)
 
-    def _op_arguments(
-        self, batch: Batch, controls: Controls
-    ) -> tuple[list[torch.Tensor], dict[str, Any]]:
-        return self._hyperparameters(batch, "eps", "weight_decay"), {
+    def _options_of(self, batch: Batch, controls: Controls) -> dict[str, Any]:
+        return {
             "adam_w_mode": bool(batch.group["decoupled_weight_decay"]),
             "bias_correction": bool(batch.group["bias_correction"]),
             **self._op_options(batch, controls),
@@ -93,4 +114,4 @@ class FusedAdam(FusedOptimizer):
 
     def _update(self, batches: list[Batch], controls: Controls) -> None:
         for batch in batches:
-            batch.run(torch.ops.deepspeed.fused_adam_.default, *self._op_arguments(batch, controls))
+            batch.run(torch.ops.deepspeed.fused_adam_.default, self._options_of(batch, controls))

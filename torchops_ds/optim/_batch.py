@@ -8,9 +8,8 @@ import torch
 
 from .. import _torch_internals as internals
 from ..meta.call import NARROW_DTYPES
-from ..meta.checks import dtype_text, refuse, shape_text
 from . import _options, _shards
-from ._options import Group
+from ._values import Group
 
 GRAPHED_DEVICE = "cuda"
 
@@ -60,21 +59,15 @@ def split_by_place(
     return by_place([Place(param) for param in chosen], indices)
 
 
-def _fit(tensor: torch.Tensor) -> tuple[object, ...]:
-    """What a parameter and its moments must have in common."""
-    return tensor.shape, tensor.device, tensor.dtype is torch.float64
-
-
-def _description(tensor: torch.Tensor) -> str:
-    return f"{dtype_text(tensor.dtype)} {shape_text(tensor.shape)} on {tensor.device}"
-
-
 class Batch:
     """The parameters of one group, in one place, that have a gradient."""
 
-    def __init__(self, group: Group, first_number: int, place: Place, indices: list[int]) -> None:
+    def __init__(
+        self, group: Group, group_number: int, first_number: int, place: Place, indices: list[int]
+    ) -> None:
         """`first_number` counts the parameters of earlier groups; `indices` are within this one."""
-        self.group, self.first_number, self.indices = group, first_number, indices
+        self.group, self.group_number = group, group_number
+        self.first_number, self.indices = first_number, indices
         self.place = place
         members = group["params"]
         self.owners = [members[index] for index in indices]
@@ -86,6 +79,8 @@ class Batch:
         self.moments: list[list[torch.Tensor]] = []
         self.steps: list[torch.Tensor] = []
         self.masters: list[torch.Tensor] | None = None
+        self.scalars: dict[str, torch.Tensor] = {}
+        self.rounding_keys: list[int] | None = None
 
     def gather_state(self, state: dict[Any, Any], moment_names: Sequence[str]) -> None:
         """Raises KeyError if some state has yet to be created."""
@@ -98,25 +93,23 @@ class Batch:
                 [entry["master_param"] for param, entry in pairs if param.dtype in NARROW_DTYPES]
             )
 
-    def check(self, owner: str) -> None:
-        """Find what the op would refuse, while earlier batches have yet to be stepped."""
-        if len(set(map(id, self.owners))) < len(self.owners):
-            refuse(owner, "params", "each parameter once", "one twice")
-        for index, param, grad, *moments in zip(
-            self.indices, self.params, self.grads, *self.moments, strict=True
-        ):
-            if grad.is_sparse:
-                refuse(owner, f"params[{index}].grad", "a dense tensor", "sparse_coo")
-            fit = _fit(param)
-            for moment in moments:
-                if _fit(moment) != fit:
-                    expected = f"moments that suit {_description(param)}"
-                    refuse(owner, f"state[params[{index}]]", expected, _description(moment))
+    def gather_options(self, after_betas: Sequence[str]) -> None:
+        group = self.group
+        values = {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1]}
+        values.update({name: group[name] for name in after_betas})
+        self.scalars = {name: self.scalar(value) for name, value in values.items()}
+        self.rounding_keys = self._rounding_keys()
 
-    def rounding_keys(self) -> list[int] | None:
+    def check(self, gate: torch.Tensor) -> None:
+        """Raise what the op would, and change nothing."""
+        exp_avgs, exp_avg_sqs, *_ = [*self.moments, None, None]
+        lists = (self.params, self.grads, exp_avgs, exp_avg_sqs, self.steps or None, self.masters)
+        torch.ops.deepspeed._check_step_.default(gate, *lists, self.rounding_keys, **self.scalars)
+
+    def _rounding_keys(self) -> list[int] | None:
         if not self.group["stochastic_rounding"]:
             return None
-        seed, sharded = self.group["rounding_seed"], self.place.sharding is not None
+        seed, sharded = int(self.group["rounding_seed"]), self.place.sharding is not None
         return [
             rounding_key(
                 seed, self.first_number + index, _shards.first_position(param) if sharded else 0
@@ -139,16 +132,17 @@ class Batch:
                 return tensor.to(device, non_blocking=True)
             return tensor if tensor.is_cpu or tensor.device == device else tensor.to(device)
         if not torch.compiler.is_compiling():
-            return torch.scalar_tensor(value, dtype=torch.float64, device="cpu")
+            return torch.scalar_tensor(float(value), dtype=torch.float64, device="cpu")
         # Of the ways to make a tensor, only this keeps a changing float out of the graph. On CUDA
         # it lives on the device, or a CUDA graph would capture its present value.
         where = device if device.type == GRAPHED_DEVICE else "cpu"
         return torch.ones((), dtype=torch.float64, device=where) * value
 
-    def run(self, op: Any, scalars: Sequence[torch.Tensor], options: dict[str, Any]) -> Any:
-        """Call a fused op on this batch. `scalars` are the arguments after `steps`."""
-        arguments = (self.params, self.grads, *self.moments, self.steps, *scalars)
-        options = {**options, "master_params": self.masters, "rounding_keys": self.rounding_keys()}
+    def run(self, op: Any, options: dict[str, Any], *more: torch.Tensor) -> Any:
+        """Call a fused op on this batch. `more` are its arguments after the hyperparameters."""
+        lists = (self.params, self.grads, *self.moments, self.steps)
+        arguments = (*lists, *self.scalars.values(), *more)
+        options = {**options, "master_params": self.masters, "rounding_keys": self.rounding_keys}
         if torch.compiler.is_compiling():
             return op(*arguments, **options)
         # Bumping versions here spares the lists a second trip between Python and C++, and doing it
@@ -161,3 +155,24 @@ class Batch:
 
     def _local(self, tensors: list[Any]) -> list[torch.Tensor]:
         return tensors if self.place.sharding is None else [t.to_local() for t in tensors]
+
+
+def check_before_any_runs(owner: str, batches: Sequence[Batch], first: int) -> None:
+    """An op checks only its own batch, when earlier ones have moved. So check from `first` on."""
+    if len(batches) <= first:
+        return
+    if torch.compiler.is_compiling():
+        # Adding this 0 makes every op of the graph wait for the checks.
+        gate = torch.zeros((), dtype=torch.float32, device=batches[0].scalars["lr"].device)
+        for batch in batches[first:]:
+            batch.check(gate)
+        for batch in batches:
+            batch.scalars["lr"] = batch.scalars["lr"] + batch.scalar(gate)
+        return
+    with internals.below_inplace_or_view():
+        for batch in batches[first:]:
+            try:
+                batch.check(batch.scalars["lr"])
+            except ValueError as error:
+                reason = str(error).removeprefix("step: ")
+                raise ValueError(f"{owner}: param_groups[{batch.group_number}]: {reason}") from None

@@ -1,69 +1,110 @@
 """Reads a `state_dict`: ours, torch.optim's, or that of DeepSpeed's class of the same name."""
 
+import copy
 import math
 import reprlib
-from collections.abc import Sequence
-from typing import Any
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from ..meta.call import FLOAT_DTYPES
-from ..meta.checks import dtype_text, refuse, shape_text
-from . import _options, _shards
-from ._options import Group
+from ..meta.checks import refuse, shape_text
+from . import _handover, _options, _shards
+from ._values import Group, normalized
 
 State = dict[str, Any]
 
-_DTYPES_BY_NAME = {dtype_text(dtype): dtype for dtype in FLOAT_DTYPES}
+
+class Checkpoint(NamedTuple):
+    """Checked against an optimizer. The tensors of its states are still the caller's."""
+
+    groups: list[Group]
+    states: list[dict[torch.Tensor, State]]
+    """Group by group, with `step` as a float."""
+    others: dict[Any, Any]
+    """Entries of the state that belong to no parameter."""
 
 
-def storable_group(group: Group) -> Group:
-    """With `state_dtype` by name: torch.distributed.checkpoint cannot gather a torch.dtype."""
-    dtype = group["state_dtype"]
-    return {**group, "state_dtype": None if dtype is None else dtype_text(dtype)}
+def read(
+    owner: str,
+    saved: Mapping[str, Any],
+    current: Sequence[Group],
+    moment_names: Sequence[str],
+    keep_options: bool,
+) -> Checkpoint:
+    """Raises if it does not fit, and warns of what loading it would lose."""
+    _check_outline(owner, saved, current)
+    unclaimed = dict(saved["state"])
+    groups, states = [], []
+    losses: list[_handover.Loss] = []
+    for theirs, ours in zip(saved["param_groups"], current, strict=True):
+        group = _complete_group(owner, theirs, ours, keep_options)
+        found = _group_states(owner, unclaimed, group, ours["params"], moment_names)
+        if not keep_options:
+            losses += _handover.losses(
+                normalized(ours, _handover.OPTIONS), group, found, moment_names, theirs
+            )
+        group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
+        groups.append({**group, "params": ours["params"]})
+        states.append(found)
+    if sum(map(len, states)) < sum(len(group["params"]) for group in groups):
+        _check_none_is_lost(owner, unclaimed, moment_names)
+    for message in _handover.messages(owner, losses):
+        warnings.warn(message, stacklevel=2)
+    return Checkpoint(groups, states, unclaimed)
 
 
-def check_outline(owner: str, saved: dict[str, Any]) -> None:
+def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group]) -> None:
     if not {"state", "param_groups"} <= saved.keys():
         expected = "an optimizer's, with the keys 'state' and 'param_groups'"
         refuse(owner, "state_dict", expected, reprlib.repr(list(saved)))
-
-
-def complete_groups(owner: str, saved: Sequence[Group], current: Sequence[Group]) -> list[Group]:
-    """The saved groups, checked, with the options that they lack taken from the current ones."""
-    if len(saved) != len(current):
-        refuse(owner, "state_dict['param_groups']", f"{len(current)} groups", len(saved))
-    groups = []
-    for number, (theirs, ours) in enumerate(zip(saved, current, strict=True)):
+    groups = saved["param_groups"]
+    if len(groups) != len(current):
+        refuse(owner, "state_dict['param_groups']", f"{len(current)} groups", len(groups))
+    for number, (theirs, ours) in enumerate(zip(groups, current, strict=True)):
+        name = f"state_dict['param_groups'][{number}]"
         if len(theirs["params"]) != len(ours["params"]):
-            name = f"state_dict['param_groups'][{number}]"
             refuse(owner, name, f"{len(ours['params'])} parameters", len(theirs["params"]))
-        group = {**ours, **theirs}
-        group["state_dtype"] = _DTYPES_BY_NAME.get(group["state_dtype"], group["state_dtype"])
-        _options.check_group(owner, group, ours["params"])
-        groups.append({**group, "format_version": _options.FORMAT_VERSION})
-    _options.check_one_clipping_norm(owner, groups)
-    return groups
+        # optimi's have our names for the moments, but store them with the bias taken out.
+        if "beta1" in theirs and "betas" not in theirs:
+            expected = "a group of torch's, DeepSpeed's or ours, with 'betas'"
+            refuse(owner, name, expected, "one with 'beta1', whose moments may mean something else")
 
 
-def group_states(
+def _complete_group(owner: str, theirs: Group, ours: Group, keep_options: bool) -> Group:
+    """The saved group, with the options that it lacks taken from ours."""
+    kept = {name: ours[name] for name in _handover.OPTIONS if keep_options}
+    group = normalized({**ours, **copy.deepcopy(dict(theirs)), **kept}, [*theirs, *kept])
+    _options.check_group(owner, group, ours["params"], ranges=False)
+    return {**group, "format_version": _options.FORMAT_VERSION}
+
+
+def _check_none_is_lost(owner: str, unclaimed: dict[Any, Any], moment_names: Sequence[str]) -> None:
+    for key, value in unclaimed.items():
+        if isinstance(value, Mapping) and moment_names[0] in value:
+            expected = "the keys that the groups list under 'params'"
+            refuse(owner, "state_dict['state']", expected, f"moments under {key!r}")
+
+
+def _group_states(
     owner: str,
-    saved: dict[Any, State],
+    unclaimed: dict[Any, State],
     group: Group,
     params: Sequence[torch.Tensor],
     moment_names: Sequence[str],
 ) -> dict[torch.Tensor, State]:
-    """The saved state of a group's parameters, checked, with `step` as a float."""
+    """Takes the states of a group's parameters out of `unclaimed`."""
     states = {}
     for key, param in zip(group["params"], params, strict=True):
-        if saved.get(key):
+        as_text = unclaimed.pop(str(key), None)  # JSON and safetensors have no other keys
+        if saved := unclaimed.pop(key, as_text):
             # Early DeepSpeed releases counted steps in the group.
-            state = {"step": group.get("step"), **saved[key]}
+            state = {"step": group.get("step"), **saved}
             _check_state(owner, f"state_dict['state'][{key!r}]", state, param, moment_names)
             states[param] = {**state, "step": float(state["step"])}
             for name in state.keys() & {*moment_names, "master_param"}:
-                if _shards.is_sharded(param) and not _shards.is_sharded(state[name]):
-                    states[param][name] = _shards.split_like(param, state[name])
+                states[param][name] = _shards.split_like(param, state[name])
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
@@ -87,8 +128,16 @@ def _check_state(
     if not 0 <= float(state["step"]) < math.inf:
         refuse(owner, f"{name}['step']", "a finite number >= 0", float(state["step"]))
     for key in (*moment_names, "master_param"):
-        if key in state and state[key].shape != param.shape:
-            expected = f"shape {shape_text(param.shape)} (like its parameter)"
-            refuse(owner, f"{name}[{key!r}]", expected, shape_text(state[key].shape))
-        if key in state and _shards.is_sharded(state[key]) and not _shards.is_sharded(param):
-            refuse(owner, f"{name}[{key!r}]", "a plain tensor (like its parameter)", "a DTensor")
+        if key in state:
+            check_like(owner, f"{name}[{key!r}]", state[key], param)
+
+
+def check_like(owner: str, name: str, value: Any, param: torch.Tensor) -> None:
+    """Whether `value` can be copied into the state of `param`."""
+    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
+        refuse(owner, name, "a tensor of floats", getattr(value, "dtype", type(value).__name__))
+    if value.shape != param.shape:
+        expected = f"shape {shape_text(param.shape)} (like its parameter)"
+        refuse(owner, name, expected, shape_text(value.shape))
+    if _shards.is_sharded(value) and not _shards.is_sharded(param):
+        refuse(owner, name, "a plain tensor (like its parameter)", "a DTensor")

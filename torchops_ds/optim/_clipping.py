@@ -1,10 +1,18 @@
 """The global gradient norm, over all groups, devices and ranks."""
 
 from collections.abc import Sequence
+from typing import Any
 
 import torch
+import torch.distributed as dist
 
+from .. import _torch_internals as internals
+from ..meta import checks
+from ..meta.checks import refuse
+from . import _options
 from ._batch import Batch, by_place
+
+_NORM = checks.Range("a number >= 0, inf or NaN", lambda value: not value < 0)
 
 
 def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) -> torch.Tensor:
@@ -17,6 +25,45 @@ def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) 
         if place.sharding is not None:
             norm = place.sharding.sum_over_shards(norm.square()).sqrt()
         norms.append(norm)
+    if not norms:
+        return torch.zeros((), dtype=torch.float32, device="cpu")
     if len(norms) == 1:
         return norms[0]
     return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+
+
+def given_norm(owner: str, norm: Any, max_grad_norm: float) -> torch.Tensor:
+    """The caller's norm, checked."""
+    if not max_grad_norm:
+        refuse(owner, "max_grad_norm", "a number > 0 beside grad_norm", max_grad_norm)
+    if not torch.compiler.is_compiling():
+        _options.check_number(owner, "grad_norm", norm, _NORM)
+    if not isinstance(norm, torch.Tensor):
+        return torch.ones((), dtype=torch.float64, device="cpu") * float(norm)
+    # clip_grad_norm_ gives a DTensor for DTensors.
+    whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    return whole.reshape(())
+
+
+class NormGroup:
+    """Ranks that each step another part of the model, and so must add up their norms."""
+
+    def __init__(self, owner: str, group: Any) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            refuse(owner, "norm_group", "a ProcessGroup that this rank is in, or None", repr(group))
+        self.group = group
+        # From the group alone: a rank without parameters must choose like the others.
+        pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
+        self.device_type = next((device for device, name in pairs if name != "gloo"), "cpu")
+
+    @staticmethod
+    def find(owner: str, group: Any) -> "NormGroup | None":
+        """ZeroRedundancyOptimizer gives each rank's optimizer a part, and does not tell it."""
+        group = internals.group_of_enclosing_zero() if group is None else group
+        return None if group is None else NormGroup(owner, group)
+
+    def combine(self, norm: torch.Tensor) -> torch.Tensor:
+        device = norm.device if norm.device.type == self.device_type else self.device_type
+        total = norm.to(device, torch.float64).square()
+        dist.all_reduce(total, group=self.group)
+        return total.sqrt().to(norm)

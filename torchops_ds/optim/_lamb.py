@@ -29,6 +29,7 @@ class FusedLamb(FusedOptimizer):
     """
 
     _moment_names = ("exp_avg", "exp_avg_sq")
+    _scalar_names = ("eps", "weight_decay")
     _report_names = (*FusedOptimizer._report_names, "_ratios")
     _ratios: torch.Tensor
 
@@ -41,15 +42,22 @@ class FusedLamb(FusedOptimizer):
         eps: float | torch.Tensor = 1e-8,
         eps_inside_sqrt: bool = False,
         weight_decay: float | torch.Tensor = 0.0,
-        max_grad_norm: float = 0.0,
+        max_grad_norm: float | None = 0.0,
         max_coeff: float = 10.0,
         min_coeff: float = 0.01,
         amsgrad: bool = False,
         *,
         maximize: bool = False,
-        state_dtype: torch.dtype | None = None,
+        state_dtype: torch.dtype | str | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
+        keep_options: bool = False,
+        norm_group: Any = None,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -67,6 +75,13 @@ class FusedLamb(FusedOptimizer):
             state_dtype=state_dtype,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
+            rounding_seed=rounding_seed,
+            keep_options=keep_options,
+            norm_group=norm_group,
+            fused=fused,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
         )
 
     def get_lamb_coeffs(self) -> list[float]:
@@ -79,27 +94,27 @@ class FusedLamb(FusedOptimizer):
         self._keep_report("_ratios", (count,), _NOT_STEPPED)
 
     def _update(self, batches: list[Batch], controls: Controls) -> None:
-        ops = torch.ops.deepspeed
-        self._ratios.fill_(_NOT_STEPPED)
+        ops, ratios = torch.ops.deepspeed, []
         for place, members in by_place([batch.place for batch in batches], batches):
-            calls = [(batch, *self._op_arguments(batch, controls)) for batch in members]
+            calls = [(batch, self._options_of(batch, controls)) for batch in members]
             if place.sharding is None:
-                for batch, scalars, options in calls:
-                    self._report(batch, batch.run(ops.fused_lamb_.default, scalars, options))
+                for batch, options in calls:
+                    ratios.append((batch, batch.run(ops.fused_lamb_.default, options)))
                 continue
             # One sum over the ranks for all tensors of all groups.
-            local = [batch.run(ops._lamb_moments_.default, *rest) for batch, *rest in calls]
+            local = [batch.run(ops._lamb_moments_.default, options) for batch, options in calls]
             whole = place.sharding.sum_over_shards(torch.cat(local))
             parts = whole.split([len(part) for part in local])
-            for (batch, scalars, options), part, mine in zip(calls, parts, local, strict=True):
-                arguments = [*scalars, part.to(mine.dtype)]
-                self._report(batch, batch.run(ops._lamb_apply_.default, arguments, options))
+            for (batch, options), part, mine in zip(calls, parts, local, strict=True):
+                norms = part.to(mine.dtype)
+                ratios.append((batch, batch.run(ops._lamb_apply_.default, options, norms)))
+        self._ratios.fill_(_NOT_STEPPED)
+        for batch, values in ratios:
+            self._report(batch, values)
 
-    def _op_arguments(
-        self, batch: Batch, controls: Controls
-    ) -> tuple[list[torch.Tensor], dict[str, Any]]:
+    def _options_of(self, batch: Batch, controls: Controls) -> dict[str, Any]:
         group = batch.group
-        return self._hyperparameters(batch, "eps", "weight_decay"), {
+        return {
             "bias_correction": bool(group["bias_correction"]),
             "eps_inside_sqrt": bool(group["eps_inside_sqrt"]),
             "max_coeff": float(group["max_coeff"]),

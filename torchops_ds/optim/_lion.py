@@ -1,3 +1,5 @@
+from typing import Any
+
 import torch
 from torch.optim.optimizer import ParamsT
 
@@ -22,6 +24,7 @@ class FusedLion(FusedOptimizer):
     """
 
     _moment_names = ("exp_avg",)
+    _scalar_names = ("weight_decay",)
 
     def __init__(
         self,
@@ -32,10 +35,17 @@ class FusedLion(FusedOptimizer):
         set_grad_none: bool = True,
         *,
         maximize: bool = False,
-        max_grad_norm: float = 0.0,
-        state_dtype: torch.dtype | None = None,
+        max_grad_norm: float | None = 0.0,
+        state_dtype: torch.dtype | str | None = None,
         master_weights: bool = False,
         stochastic_rounding: bool = False,
+        rounding_seed: int = 0,
+        keep_options: bool = False,
+        norm_group: Any = None,
+        fused: bool | None = None,
+        foreach: bool | None = None,
+        capturable: bool = False,
+        differentiable: bool = False,
     ) -> None:
         super().__init__(
             params,
@@ -48,12 +58,15 @@ class FusedLion(FusedOptimizer):
             state_dtype=state_dtype,
             master_weights=master_weights,
             stochastic_rounding=stochastic_rounding,
+            rounding_seed=rounding_seed,
+            keep_options=keep_options,
+            norm_group=norm_group,
+            fused=fused,
+            foreach=foreach,
+            capturable=capturable,
+            differentiable=differentiable,
         )
 
     def _update(self, batches: list[Batch], controls: Controls) -> None:
         for batch in batches:
-            batch.run(
-                torch.ops.deepspeed.fused_lion_.default,
-                self._hyperparameters(batch, "weight_decay"),
-                self._op_options(batch, controls),
-            )
+            batch.run(torch.ops.deepspeed.fused_lion_.default, self._op_options(batch, controls))

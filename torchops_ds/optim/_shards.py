@@ -15,6 +15,14 @@ def is_sharded(param: torch.Tensor) -> bool:
     return hasattr(param, "placements")
 
 
+def local(tensor: Any) -> torch.Tensor:
+    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+
+
+def spread_like(param: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
+    return internals.dtensor_like(param, part) if is_sharded(param) else part
+
+
 def check_param(owner: str, name: str, param: Any, takes_norms: bool) -> None:
     if is_sharded(param) and any([placement.is_partial() for placement in param.placements]):
         refuse(owner, name, "a sharded or replicated DTensor", f"placements {param.placements}")
@@ -33,20 +41,20 @@ class Sharding:
     def matches(self, other: "Sharding") -> bool:
         return self.split == other.split and self.mesh == other.mesh
 
-    def sum_over_shards(self, local: torch.Tensor) -> torch.Tensor:
+    def sum_over_shards(self, part: torch.Tensor) -> torch.Tensor:
         from torch.distributed.tensor import Partial, Replicate
 
         placements = [Partial() if split else Replicate() for split in self.split]
-        return _reduce(local, self.mesh, placements)
+        return _reduce(part, self.mesh, placements)
 
 
-def _reduce(local: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> torch.Tensor:
+def _reduce(part: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> torch.Tensor:
     """One all-reduce for each partial placement; the others are left as they are."""
     from torch.distributed.tensor import DTensor, Replicate
 
     partial = [placement if placement.is_partial() else Replicate() for placement in placements]
-    total = DTensor.from_local(local, mesh, partial, run_check=False).full_tensor()
-    return total.to(local.device)  # with CPU offload, the mesh is on another device
+    total = DTensor.from_local(part, mesh, partial, run_check=False).full_tensor()
+    return total.to(part.device)  # with CPU offload, the mesh is on another device
 
 
 def local_grad(param: Any, grad: Any) -> torch.Tensor:
@@ -91,7 +99,9 @@ def _reduce_alike(grad: Any, other: Any) -> bool:
 
 
 def split_like(param: Any, whole: torch.Tensor) -> torch.Tensor:
-    """A tensor that every rank holds, as a DTensor like `param`. No rank waits for another."""
+    """A tensor that every rank holds, as a DTensor if `param` is one. No rank waits for another."""
+    if is_sharded(whole) or not is_sharded(param):
+        return whole
     from torch.distributed.tensor import distribute_tensor
 
     mesh, placements = param.device_mesh, param.placements

@@ -8,7 +8,6 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .. import _torch_internals as internals
 from ..meta.call import FLOAT_DTYPES
 from ..meta.checks import dtype_text, refuse, shape_text
 from ..swap._arguments import PathArgument, encoded_path, whole_number
@@ -17,11 +16,11 @@ from ..swap._store import Store
 from ..swap._stream import SMALLEST_BUDGET
 from . import _options, _shards
 from ._adam import FusedAdam
-from ._base import Controls
+from ._base import Controls, lasting_tensors
 from ._batch import Batch
-from ._checkpoint import State
-from ._options import Group
+from ._checkpoint import Checkpoint, State
 from ._swapped_op import Link, links
+from ._values import Group
 
 _Member = tuple[torch.Tensor, Group]
 
@@ -48,6 +47,8 @@ class SwappedAdam(FusedAdam):
     tensor([0.9000, 0.9000])
     """
 
+    _first_unchecked_batch = 0
+
     def __init__(
         self,
         params: ParamsT,
@@ -72,13 +73,7 @@ class SwappedAdam(FusedAdam):
     def __exit__(self, *exception: object) -> None:
         self.close()
 
-    def state_dict(self) -> dict[str, Any]:
-        """As with any optimizer, its tensors are the live state: save it before the next step."""
-        self._check_readable()
-        return super().state_dict()
-
     def __getstate__(self) -> dict[str, Any]:
-        self._check_readable()
         return {**super().__getstate__(), "swap": (self._store.directory, self._store.budget)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -87,6 +82,7 @@ class SwappedAdam(FusedAdam):
             self._open(*state["swap"])
             self._move_to_files([member for member in self._members() if self.state.get(member[0])])
 
+    @lasting_tensors()
     def _open(self, directory: Path, budget: int) -> None:
         self._store = Store(self._name, directory, budget)
         link = Link(self._store, partial(SwappedAdam._regions_of, weakref.proxy(self)))
@@ -104,7 +100,7 @@ class SwappedAdam(FusedAdam):
             self._close()
             raise
 
-    def _check_readable(self) -> None:
+    def _expect_settled(self, action: str) -> None:
         self._store.check_whole()
         self._store.check_files()
 
@@ -119,7 +115,7 @@ class SwappedAdam(FusedAdam):
         }
         if _options.has_master(param, group):
             dtypes["master_param"] = torch.float32
-        return Layout.like(_local(param), dtypes)
+        return Layout.like(_shards.local(param), dtypes)
 
     def _create_state(self, wanted: tuple[tuple[int, ...], ...]) -> None:
         members = []
@@ -140,7 +136,7 @@ class SwappedAdam(FusedAdam):
     def _update(self, batches: list[Batch], controls: Controls) -> None:
         for batch in batches:
             numbers = [batch.first_number + index for index in batch.indices]
-            batch.run(partial(_step, self._token, numbers), *self._op_arguments(batch, controls))
+            batch.run(partial(_step, self._token, numbers), self._options_of(batch, controls))
 
     def _regions_of(self, numbers: Sequence[int]) -> list[Region]:
         """For the op's kernel, which also runs where a compiled step has skipped all else."""
@@ -154,11 +150,12 @@ class SwappedAdam(FusedAdam):
         region, state = self._store.regions.get(param), self.state[param]
         return (
             region is not None
-            and region.layout.shape == _local(param).shape
+            and region.layout.shape == _shards.local(param).shape
             and ("master_param" in region.offsets) == _options.has_master(param, group)
             and _holds(region, state)
         )
 
+    @lasting_tensors()
     def _move_to_files(self, members: Iterable[_Member]) -> None:
         self._store.check_whole()
         strays = [member for member in members if not self._is_in_file(*member)]
@@ -193,13 +190,17 @@ class SwappedAdam(FusedAdam):
             step = torch.tensor(state["step"], dtype=torch.float32, device=param.device)
             extras = {key: value for key, value in state.items() if key != "master_param"}
             restored[param] = {**extras, "step": step, **self._views(param)}
-        self._store.regions = {param: self._store.regions[param] for param in restored}
-        self._store.spoiled = False
         return restored
+
+    def _install(self, checkpoint: Checkpoint, **attributes: Any) -> None:
+        super()._install(checkpoint, **attributes)
+        regions = self._store.regions
+        self._store.regions = {param: regions[param] for param in regions if param in self.state}
+        self._store.spoiled = False
 
     def _drop_spoiled_state(self, saved: Iterable[State]) -> None:
         """It is worth nothing, and the checkpoint may need its space."""
-        if any(self._store.maps(_local(state["exp_avg"])) for state in saved):
+        if any(self._store.maps(_shards.local(state["exp_avg"])) for state in saved):
             got = "the live state, which the failed step has changed"
             refuse(self._name, "state_dict", "a checkpoint that was saved or copied", got)
         self.state.clear()
@@ -213,7 +214,7 @@ class SwappedAdam(FusedAdam):
 
     def _views(self, param: torch.Tensor) -> State:
         region = self._store.regions[param]
-        return {name: _spread_like(param, region.view(name)) for name in region.offsets}
+        return {name: _shards.spread_like(param, region.view(name)) for name in region.offsets}
 
     def _first_values(self, param: torch.Tensor, layout: Layout, source: State) -> State:
         source = {"master_param": param, **source}
@@ -236,13 +237,7 @@ def _step(*arguments: Any, master_params: None, **options: Any) -> None:
 
 
 def _holds(region: Region, state: State) -> bool:
-    arrays = (name in state and region.holds(name, _local(state[name])) for name in region.offsets)
+    arrays = (
+        name in state and region.holds(name, _shards.local(state[name])) for name in region.offsets
+    )
     return "step" in state and all(arrays)
-
-
-def _local(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if _shards.is_sharded(tensor) else tensor
-
-
-def _spread_like(param: torch.Tensor, local: torch.Tensor) -> torch.Tensor:
-    return internals.dtensor_like(param, local) if _shards.is_sharded(param) else local

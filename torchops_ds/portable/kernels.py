@@ -59,7 +59,9 @@ def _lamb_apply(step: Step) -> torch.Tensor:
 def _grad_norm(step: Step) -> torch.Tensor:
     dtype, settings = step.call.norm_dtype, Settings(step)
     # Not vector_norm: it adds one by one on some devices, and loses digits on large tensors.
-    squares = [(slot.grad.to(dtype) * settings.grad_shrink).square().sum() for slot in step.call.slots]
+    squares = [
+        (slot.grad.to(dtype) * settings.grad_shrink).square().sum() for slot in step.call.slots
+    ]
     return (_stack(step, squares, dtype).sum().sqrt() * settings.grad_factor).to(dtype)
 
 

@@ -14,9 +14,10 @@ from .. import _torch_internals as internals
 from ..meta import checks
 from ..meta.checks import refuse
 from ..optim import FusedAdam, _options, _shards
-from ..optim._batch import rounding_key
-from ..optim._checkpoint import State
-from ..optim._options import Group
+from ..optim._base import Norm, lasting_tensors
+from ..optim._batch import Batch, rounding_key
+from ..optim._checkpoint import Checkpoint, State
+from ..optim._values import Group, plain
 from ._process import OWNER, WorkerProcess
 from ._shared import SLOTS, Mirror, Spec
 
@@ -49,6 +50,7 @@ class AdamWorker(FusedAdam):
     tensor([0.9000, 0.9000])
     """
 
+    _first_unchecked_batch = 0
     _process: WorkerProcess | None
     _group_sizes: list[int]  # that the process knows of
     # By parameter number: those whose new weights have yet to reach the model, and the version
@@ -86,12 +88,13 @@ class AdamWorker(FusedAdam):
         return None if self._closed or self._process is None else self._process.id
 
     @internals.never_traced
-    def submit(self) -> None:
+    def submit(self, *, grad_norm: Norm = None) -> None:
         """Queue an update with the present gradients and hyperparameters, which it copies.
 
-        It blocks only while two earlier updates are unfinished.
+        It blocks only while two earlier updates are unfinished. `grad_norm` is as in `step`.
         """
-        self._stage()()
+        with self._lock:
+            self._stage(grad_norm)()
 
     @internals.never_traced
     def wait(self, timeout: float | None = None) -> bool:
@@ -101,9 +104,11 @@ class AdamWorker(FusedAdam):
         RuntimeError if the worker has failed or died.
         """
         seconds = math.inf if timeout is None else timeout
-        if not self._drain(0, checks.checked(OWNER, "timeout", seconds, checks.BOUND)):
-            return False
-        if edited := self._deliver():
+        with self._lock:
+            if not self._drain(0, checks.checked(OWNER, "timeout", seconds, checks.BOUND)):
+                return False
+            edited = self._deliver()
+        if edited:
             raise RuntimeError(
                 f"{OWNER}: parameter {edited[0]} was changed while an update was outstanding, and "
                 "has lost that update; change weights only between wait() and submit()"
@@ -112,34 +117,31 @@ class AdamWorker(FusedAdam):
 
     @internals.keep_schedulers_from_wrapping
     @internals.never_traced
-    def step(self, closure: Callable[[], Any] | None = None) -> Any:  # type: ignore[override]
+    def step(  # type: ignore[override]
+        self, closure: Callable[[], Any] | None = None, *, grad_norm: Norm = None
+    ) -> Any:
         """Take the previous update's weights, and submit the next."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        launch = self._stage()  # into the free slot, while the previous update still runs
-        self.wait()
-        launch()
+        with self._lock:
+            launch = self._stage(grad_norm)  # into the free slot, while the previous update runs
+            self.wait()
+            launch()
         return loss
 
     def close(self) -> None:
         """Wait, and end the process. `state_dict` still works afterwards."""
         self._close(None)
 
-    def state_dict(self) -> dict[str, Any]:
-        """FusedAdam's. Call `wait` first, and before saving the model."""
-        self._expect_idle("state_dict")
-        return super().state_dict()
-
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """FusedAdam's. It replaces the worker's process, a dead one too."""
-        with contextlib.suppress(RuntimeError):
-            self._drain(0)
-            self._deliver()
-        super().load_state_dict(state_dict)
-        self._stop_process()
+        with self._lock:
+            with contextlib.suppress(RuntimeError):
+                self._drain(0)
+                self._deliver()
+            super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        self._expect_idle("copy")
         return {**super().__getstate__(), "_cores": self._cores}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -148,20 +150,32 @@ class AdamWorker(FusedAdam):
             self._forget_process()
         super().__setstate__(state)
 
+    def _install(self, checkpoint: Checkpoint, **attributes: Any) -> None:
+        process = self._process
+        super()._install(checkpoint, **attributes, **_no_process())
+        if process is not None:
+            process.stop()
+
+    def _gather_state(self, batch: Batch) -> None:
+        super()._gather_state(batch)
+        if batch.place.device.type != "cpu":  # the state is on the host, where no op would take it
+            batch.moments, batch.steps, batch.masters = [], [], None
+
     def _fill_state(self, state: State, param: torch.Tensor, group: Group) -> None:
         if "step" not in state:  # spares the others a trip to the host
             super()._fill_state(state, param.detach().cpu(), group)
 
     @torch.no_grad()
-    def _stage(self) -> Callable[[], None]:
+    def _stage(self, grad_norm: Norm) -> Callable[[], None]:
         """Copy the gradients to a free slot. Returns what submits them."""
         process = self._running_process()
         batches = self._gather()
+        tensors = self._controls(batches, grad_norm)
         if not batches:
-            return lambda: None
+            return lambda: self._report_controls(tensors)
         controls = {
             name: checks.checked(OWNER, name, float(value), _CONTROL_RANGES.get(name, checks.ANY))
-            for name, value in self._controls(batches).items()
+            for name, value in tensors.items()
             if value is not None
         }
         inputs = [_step_inputs(group, controls) for group in self.param_groups]
@@ -186,6 +200,7 @@ class AdamWorker(FusedAdam):
                     self._share(number, param, process.shared.mirrors[number])
             self._outstanding.update(chosen)
             _C.zenflow_submit(OWNER, process.address, slot, inputs)
+            self._report_controls(tensors)
 
         return launch
 
@@ -240,7 +255,7 @@ class AdamWorker(FusedAdam):
         self._outstanding = {}
         return edited
 
-    def _expect_idle(self, action: str) -> None:
+    def _expect_settled(self, action: str) -> None:
         if self._outstanding:
             self._drain(0, timeout=0)  # raises if the worker has died
             raise RuntimeError(
@@ -248,6 +263,7 @@ class AdamWorker(FusedAdam):
                 "match; call wait() before saving either"
             )
 
+    @lasting_tensors()
     def _running_process(self) -> WorkerProcess:
         if self._closed:
             raise RuntimeError(f"{OWNER}: it has been closed")
@@ -283,14 +299,18 @@ class AdamWorker(FusedAdam):
         self._forget_process()
 
     def _forget_process(self) -> None:
-        self._process, self._group_sizes, self._outstanding, self._versions = None, [], {}, {}
+        vars(self).update(_no_process())
+
+
+def _no_process() -> dict[str, Any]:
+    return {"_process": None, "_group_sizes": [], "_outstanding": {}, "_versions": {}}
 
 
 def _checked_cores(cores: Iterable[int] | None) -> list[int]:
     if cores is None:
         allowed = sorted(os.sched_getaffinity(0))
         return allowed[len(allowed) // 2 :]
-    chosen = list(cores) if isinstance(cores, Iterable) else []
+    chosen = plain(list(cores)) if isinstance(cores, Iterable) else []
     if not chosen or not all(isinstance(core, int) for core in chosen):
         refuse(OWNER, "cores", "one or more core numbers", repr(cores))
     _C.ZenFlowThreads(OWNER, chosen)  # refuses here what the worker would refuse later
@@ -309,7 +329,9 @@ def _spec(number: int, param: torch.Tensor, group: Group) -> Spec:
         moment_dtype=_options.moment_dtype(param, group),
         has_master=_options.has_master(param, group),
         rounding_key=(
-            rounding_key(group["rounding_seed"], number) if group["stochastic_rounding"] else None
+            rounding_key(int(group["rounding_seed"]), number)
+            if group["stochastic_rounding"]
+            else None
         ),
     )
 

@@ -42,7 +42,8 @@ class Mirror(NamedTuple):
 
     def lend(self, name: str) -> torch.Tensor:
         """An alias with its own storage: sending a tensor to another process moves its storage."""
-        self.lent[name] = torch.from_dlpack(self.state[name])
+        with torch.inference_mode(False):
+            self.lent[name] = torch.from_dlpack(self.state[name])
         return self.lent[name]
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:

@@ -9,6 +9,7 @@ import shutil
 import sys
 import tempfile
 import time
+from collections import Counter
 from pathlib import Path
 
 from .commands import run_together
@@ -29,10 +30,11 @@ class GpuCheck:
     def __init__(self, options):
         self.out, self.rehearsal = options.out, options.rehearse
         self.processes = options.processes
-        self.deadline = time.monotonic() + options.seconds
+        self.start = time.monotonic()
+        self.deadline = self.start + options.seconds
         self.device = "cpu" if self.rehearsal else "cuda"
         self.gpu_name = ""
-        self.verdicts = []  # stage, whether it is good, and words
+        self.lines, self.passed = [], True
 
     def run(self, commands, reserve=0, **env):
         print(f"Running {', '.join(commands)}", flush=True)
@@ -46,11 +48,18 @@ class GpuCheck:
             print(f"--- the end of {self.out / name}.log\n{outcome.output[-3000:]}", flush=True)
         if outcome.status is None:
             words = "ran out of time"
-        self.verdicts.append((name, good, words or outcome.last_line()))
+        self.record(name, good, words or outcome.last_line())
         return good
 
+    def record(self, stage, good, words):
+        """At once, so that what comes later cannot lose it."""
+        self.lines.append(f"{'ok' if good else 'FAIL':5}{stage:17}{words}")
+        self.passed &= good
+        print(f"[{time.monotonic() - self.start:3.0f} s] {self.lines[-1]}", flush=True)
+        (self.out / "summary.txt").write_text("\n".join(self.lines) + "\n")
+
     def run_alone(self, name, *arguments):
-        outcome = self.run({name: [sys.executable, *arguments]})[name]
+        ((_, outcome),) = self.run({name: [sys.executable, *arguments]})
         return outcome if self.judge(name, outcome) else None
 
     def prepare(self):
@@ -59,7 +68,7 @@ class GpuCheck:
         if not found or not self.run_alone("build", "setup.py", "-q", "build_ext", "--inplace"):
             return False
         self.gpu_name = found.last_line()
-        report = self.run({"report": [sys.executable, "-m", "torchops_ds", "report"]})["report"]
+        ((_, report),) = self.run({"report": [sys.executable, "-m", "torchops_ds", "report"]})
         kernels = re.search(r"CUDA kernels +(built with .*)", report.output)
         return self.judge(
             "report", report if kernels else report._replace(status=1), kernels and kernels[1]
@@ -76,15 +85,15 @@ class GpuCheck:
         # A graph cached by an earlier run would pass by today's fake kernels.
         with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as cache:
             env = {**narrow, "TORCHINDUCTOR_CACHE_DIR": cache}
-            outcomes = self.run(commands, SECONDS_FOR_BENCHMARKS, **env)
-        for name, outcome in outcomes.items():
-            if name in SANITIZER_TOOLS and "Device not supported" in outcome.output:
-                self.verdicts.append((name, True, "NOT RUN: compute-sanitizer refused the device"))
-            else:
-                self.judge(name, outcome)
-        texts = "".join(outcome.output for outcome in outcomes.values())
-        for note in sorted(set(re.findall("left out for want of .*", texts))):
-            self.verdicts.append(("tests", True, f"NOT RUN: {note}"))
+            texts = ""
+            for name, outcome in self.run(commands, SECONDS_FOR_BENCHMARKS, **env):
+                texts += outcome.output
+                if name in SANITIZER_TOOLS and "Device not supported" in outcome.output:
+                    self.record(name, True, "NOT RUN: compute-sanitizer refused the device")
+                else:
+                    self.judge(name, outcome)
+        for package, count in Counter(re.findall(r"left out for want of (\w+)", texts)).items():
+            self.record("tests", True, f"NOT RUN: {count} that need {package}")
 
     def sanitizer_commands(self):
         if self.rehearsal:
@@ -92,7 +101,7 @@ class GpuCheck:
         toolkit = os.environ.get("CUDA_HOME", "/usr/local/cuda")
         program = shutil.which("compute-sanitizer", path=f"{os.environ['PATH']}:{toolkit}/bin")
         if program is None:
-            self.verdicts.append(("sanitizer", False, "found no compute-sanitizer"))
+            self.record("sanitizer", False, "found no compute-sanitizer")
             return {}
         # With torch's cache, an access out of bounds would land in memory that is allocated.
         start = ["env", "PYTORCH_NO_CUDA_MEMORY_CACHING=1", program, "--error-exitcode=1"]
@@ -112,19 +121,13 @@ class GpuCheck:
                     words = f"{comparison['title']}: {peer}: {ratio:.2f}, target {target:.2f}"
                     binding = "H100" in self.gpu_name
                     words += "" if binding else " on an H100"
-                    self.verdicts.append(("speed", ratio >= target or not binding, words))
+                    self.record("speed", ratio >= target or not binding, words)
 
     def summarize(self):
-        passed = all(good for _, good, _ in self.verdicts)
-        lines = [
-            f"{'ok' if good else 'FAIL':5}{name:17}{words}" for name, good, words in self.verdicts
-        ]
-        subject = "The rehearsal, which ran no CUDA kernel," if self.rehearsal else "gpu-check"
-        lines.append(f"{subject} {'passed' if passed else 'FAILED'}. The logs are in {self.out}")
-        summary = "\n".join(lines)
-        (self.out / "summary.txt").write_text(summary + "\n")
-        print(summary)
-        return passed
+        subject = "the rehearsal, which ran no CUDA kernel" if self.rehearsal else "gpu-check"
+        print("", *self.lines, sep="\n")
+        self.record("in all", self.passed, f"{subject}; the logs are in {self.out}")
+        return self.passed
 
 
 def main():

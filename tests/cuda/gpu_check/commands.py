@@ -1,6 +1,5 @@
 """Runs commands side by side, each into a log, until they end or their time is up."""
 
-import contextlib
 import os
 import signal
 import subprocess
@@ -17,14 +16,14 @@ class Outcome(NamedTuple):
 
 
 def run_together(commands, folder, seconds, **env):
-    """`commands` maps the name of a log to its command. Returns each one's Outcome."""
+    """`commands` maps the name of a log to its command. Yields each name and Outcome as it ends."""
     deadline = time.monotonic() + seconds
     logs = {name: folder / f"{name}.log" for name in commands}
-    processes, statuses = {}, {}
+    running = {}
     try:
         for name, command in commands.items():
             with logs[name].open("w") as log:
-                processes[name] = subprocess.Popen(
+                running[name] = subprocess.Popen(
                     list(map(str, command)),
                     stdin=subprocess.DEVNULL,
                     stdout=log,
@@ -32,15 +31,15 @@ def run_together(commands, folder, seconds, **env):
                     env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
                     start_new_session=True,  # so that its children can be ended with it
                 )
-        for name, process in processes.items():
-            with contextlib.suppress(subprocess.TimeoutExpired):
-                statuses[name] = process.wait(max(0, deadline - time.monotonic()))
+        while running and time.monotonic() < deadline:
+            time.sleep(0.1)
+            for name in [name for name, process in running.items() if process.poll() is not None]:
+                status = running.pop(name).returncode
+                yield name, Outcome(status, logs[name].read_text(errors="replace"))
     finally:
-        for process in processes.values():
+        for process in running.values():
             if process.poll() is None:
                 os.killpg(process.pid, signal.SIGKILL)
                 process.wait()
-    return {
-        name: Outcome(statuses.get(name), log.read_text(errors="replace"))
-        for name, log in logs.items()
-    }
+    for name in running:
+        yield name, Outcome(None, logs[name].read_text(errors="replace"))

@@ -11,6 +11,7 @@ import pytest
 
 # Tests that need one of these, where it is missing, are left out and named.
 OPTIONAL = ["accelerate", "deepspeed", "expecttest", "hypothesis", "matplotlib", "transformers"]
+OPTIONAL += ["lightning", "omegaconf", "optimi"]
 MISSING = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
 LEFT_OUT = "left out for want of"
 

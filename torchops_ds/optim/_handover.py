@@ -1,0 +1,62 @@
+"""What a checkpoint would silently cost the optimizer that loads it."""
+
+import math
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from ..meta.checks import dtype_text
+from . import _options
+from ._values import Group
+
+OPTIONS = ("master_weights", "state_dtype", "stochastic_rounding", "rounding_seed", "max_grad_norm")
+"""Those that `keep_options` keeps."""
+
+_TURNED_OFF = (
+    "the checkpoint's options replace this optimizer's, and turn off {}. To keep them and convert "
+    "the state, build the optimizer with keep_options=True."
+)
+_INCOMPLETE = (
+    "the checkpoint's options call for state that it lacks: {}. torch.distributed.checkpoint fills "
+    "only the tensors that an optimizer has, in their dtypes, so build it with the saved "
+    "master_weights and state_dtype; or with keep_options=True, to convert the state."
+)
+
+
+class Loss(NamedTuple):
+    message: str
+    subject: str
+
+
+def losses(
+    ours: Group,
+    loaded: Group,
+    states: Mapping[torch.Tensor, Mapping[str, Any]],
+    moment_names: Sequence[str],
+    as_saved: Group,
+) -> Iterator[Loss]:
+    for name in ("master_weights", "stochastic_rounding"):
+        if ours[name] and not loaded[name]:
+            yield Loss(_TURNED_OFF, f"{name}=True")
+    if ours["state_dtype"] not in (None, loaded["state_dtype"]):
+        yield Loss(_TURNED_OFF, f"state_dtype={ours['state_dtype']}")
+    asked, got = ours["max_grad_norm"], loaded["max_grad_norm"]
+    if asked and (not got or asked < got == math.inf):
+        yield Loss(_TURNED_OFF, f"max_grad_norm={asked}")
+
+    for param, state in states.items():
+        with_master = as_saved.get("master_weights") and _options.has_master(param, loaded)
+        if with_master and "master_param" not in state:
+            yield Loss(_INCOMPLETE, "master weights")
+        dtype, found = _options.moment_dtype(param, loaded), state[moment_names[0]].dtype
+        demanded = with_master or as_saved.get("state_dtype") is not None
+        if demanded and torch.promote_types(dtype, found) != found:
+            yield Loss(_INCOMPLETE, f"moments in {dtype_text(dtype)}")
+
+
+def messages(owner: str, found: Sequence[Loss]) -> Iterator[str]:
+    """One for each kind of loss, however many groups and parameters it befalls."""
+    for message in dict.fromkeys(loss.message for loss in found):
+        subjects = dict.fromkeys(loss.subject for loss in found if loss.message == message)
+        yield f"{owner}: load_state_dict: {message.format(', '.join(subjects))}"

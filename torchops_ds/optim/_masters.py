@@ -1,0 +1,90 @@
+"""Float32 weights into an optimizer's masters, and out of them again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..meta.call import NARROW_DTYPES
+from ..meta.checks import dtype_text, refuse
+from . import _options, _shards
+from ._checkpoint import State, check_like
+from ._values import Group
+
+
+def _entries(owner: str, model: torch.nn.Module, groups: Mapping[torch.Tensor, Group]) -> Any:
+    """The model's `state_dict`, with the parameters themselves in it."""
+    if not isinstance(model, torch.nn.Module):
+        refuse(owner, "model", "a torch.nn.Module", type(model).__name__)
+    entries = model.state_dict(keep_vars=True)
+    if not any(isinstance(value, torch.Tensor) and value in groups for value in entries.values()):
+        refuse(owner, "model", "one with parameters of this optimizer", "one with none")
+    return entries
+
+
+def checked_weights(
+    owner: str,
+    model: torch.nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    groups: Mapping[torch.Tensor, Group],
+) -> dict[torch.Tensor, torch.Tensor]:
+    """The new value of each parameter that the model and the optimizer share."""
+    if not isinstance(weights, Mapping):
+        refuse(owner, "weights", "a model's state_dict", type(weights).__name__)
+    values = {}
+    first_names: dict[torch.Tensor, str] = {}
+    for name, param in _entries(owner, model, groups).items():
+        if isinstance(param, torch.Tensor) and param in groups:
+            first_names.setdefault(param, name)
+            if name in weights:  # a tied weight may be stored under one of its names only
+                values[param] = value = weights[name]
+                check_like(owner, f"weights[{name!r}]", value, param)
+                if _options.has_master(param, groups[param]) and value.dtype in NARROW_DTYPES:
+                    expected = "float32 (take the state_dict before the model is cast)"
+                    refuse(owner, f"weights[{name!r}]", expected, dtype_text(value.dtype))
+    for param, name in first_names.items():
+        if param not in values:
+            refuse(owner, "weights", f"the key {name!r}", f"{len(weights)} others")
+    if not any(_options.has_master(param, groups[param]) for param in values):
+        expected = "16-bit parameters and master_weights=True (cast the model first)"
+        refuse(owner, "model", expected, "no parameter with a master")
+    return values
+
+
+def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
+    value = _shards.split_like(param, value.detach())
+    if _shards.is_sharded(param):
+        value = _shards.local_grad(param, value)
+    if "master_param" in state:
+        value = _shards.local(state["master_param"]).copy_(value)
+    _shards.local(param).copy_(value)
+    torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
+
+
+def _widened(weight: torch.Tensor, master: torch.Tensor | None) -> torch.Tensor:
+    narrow = _shards.local(weight.detach())
+    wide = narrow.float()
+    if master is not None:
+        master = _shards.local(master).to(narrow.device)
+        # Note [Stale masters] in csrc/ops/common/element.h.
+        torch.where(master.to(narrow.dtype) == narrow, master, wide, out=wide)
+    return _shards.spread_like(weight, wide)
+
+
+def float32_entries(
+    owner: str,
+    model: torch.nn.Module,
+    groups: Mapping[torch.Tensor, Group],
+    states: Mapping[torch.Tensor, State],
+) -> dict[str, Any]:
+    entries = _entries(owner, model, groups)
+    done: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
+    for name, value in entries.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value not in done and value.dtype in NARROW_DTYPES:
+            has_master = value in groups and _options.has_master(value, groups[value])
+            master = states.get(value, {}).get("master_param") if has_master else None
+            done[value] = _widened(value, master)
+        entries[name] = done.setdefault(value, value.detach())
+    return entries
