@@ -16,7 +16,7 @@ export PYTHONPATH := $(CURDIR)
 
 NATIVE_SOURCES = $(shell find csrc tests benchmarks examples -name '*.h' -o -name '*.cpp' -o -name '*.cu' -o -name '*.cuh')
 
-.PHONY: build demo test test-slow lint format bench gpu-check clean
+.PHONY: build demo test test-slow lint format bench gpu-check dist clean
 .NOTPARALLEL:
 
 build: $(call needs,build)
@@ -33,6 +33,14 @@ test-slow: build $(call needs,test)
 
 bench: build $(call needs,bench)
 	$(PYTHON) -m benchmarks $(ARGS)
+
+# The wheel is built from the sdist. torch's libraries stay out of it: `import torch` loads them.
+dist: $(call needs,dist)
+	rm -rf dist build/unrepaired
+	PYTHONPATH= $(PYTHON) -m build --no-isolation --outdir build/unrepaired
+	$(PYTHON) -m auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' \
+		--wheel-dir dist build/unrepaired/*.whl
+	mv build/unrepaired/*.tar.gz dist
 
 # The exception: it runs offline, with the torch that is installed.
 gpu-check:

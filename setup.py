@@ -9,7 +9,12 @@ from setuptools.command.build_ext import build_ext
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 
-from build_support.libraries import build_libraries  # noqa: E402
+try:
+    from build_support.libraries import build_libraries
+except ModuleNotFoundError as error:
+    sys.exit(
+        f"{error}. Without build isolation, first run: pip install 'setuptools>=77' ninja pybind11"
+    )
 
 
 class BuildWithNinja(build_ext):

@@ -24,7 +24,9 @@ def each_page(language=None, slow=()):
     return pytest.mark.parametrize("page", pages)
 
 
-@each_page("python", slow=("compile", "deepspeed", "devices", "distributed", "zenflow"))
+@each_page(
+    "python", slow=("compile", "deepspeed", "devices", "distributed", "frameworks", "zenflow")
+)
 def test_python_blocks_run_in_order(page, tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     assert run_python(script, cwd=tmp_path, env=LOCAL).returncode == 0

@@ -80,3 +80,16 @@ def test_the_switch(machine, monkeypatch, capsys):
     monkeypatch.setenv("TORCHOPS_DS_CUDA", "yes")
     with pytest.raises(SystemExit, match="expected 0, 1 or nothing, got 'yes'"):
         cuda.build(plan, [])
+
+
+def test_the_advice_to_build_without_isolation_names_what_else_to_install():
+    hidden = "import runpy, sys; sys.modules['pybind11'] = None; runpy.run_path('setup.py')"
+    message = run_python("-c", hidden, check=False).stderr
+    page = (ROOT / "docs/cuda.md").read_text()
+    (line,) = re.findall(r"^requires = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
+    needed = set(re.findall(r'"([a-z]\w+)', line)) - {"torch"}
+    (command,) = re.findall(
+        r"^pip install (.*)\npip install --no-build-isolation", page, re.MULTILINE
+    )
+    for text in (command, message.partition("pip install")[2]):
+        assert set(re.findall(r"[a-z]\w+", text)) == needed

@@ -106,3 +106,11 @@ def test_a_compiled_step_hands_the_op_no_cpu_tensor(shape, fresh_compiler, monke
 @pytest.mark.parametrize("op", OPTIMIZER_OPS)
 def test_only_the_op_that_waits_is_kept_out_of_cuda_graphs(op):
     assert (torch.Tag.cudagraph_unsafe in _library.overload(op).tags) == (op == "adam_rollback")
+
+
+@pytest.mark.parametrize("op", ["multi_tensor_adam", "multi_tensor_lion"])
+def test_a_flag_on_another_gpu_traces(op):
+    with FakeTensorMode():
+        lists = ([torch.empty(5, device="cuda:1")] for _ in range(5))
+        flag = torch.empty(1, dtype=torch.int32, device="cuda:0")
+        assert _library.overload(op)(**arguments(op, Tensors(*lists), noop_flag=flag)) is None

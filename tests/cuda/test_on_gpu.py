@@ -10,7 +10,7 @@ import torch.distributed as dist
 from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
-from tests.support.steps import assert_same_bits
+from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
 from torchops_ds.optim import FusedAdam
 
 from . import limits
@@ -221,9 +221,7 @@ def test_running_out_of_memory_is_torchs_error_and_changes_nothing(gpu, kind):
         with torch.cuda.stream(torch.cuda.Stream()):
             for max_grad_norm in (1.0, 0.0):
                 optimizer.param_groups[0]["max_grad_norm"] = max_grad_norm
-                with pytest.raises(
-                    torch.OutOfMemoryError, match=r"CUDA out of memory\. torchops"
-                ):
+                with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. torchops"):
                     optimizer.step()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)
@@ -263,3 +261,10 @@ def test_fsdp2_and_a_norm_group_on_one_rank_of_nccl(gpu, kind, monkeypatch):
         torch.testing.assert_close(*results)
     finally:
         dist.destroy_process_group()
+
+
+def test_a_flag_on_the_first_gpu_for_tensors_on_the_last(gpu):
+    tensors = Tensors.ones([5], torch.device("cuda", torch.cuda.device_count() - 1))
+    for skip in (1, 0):
+        take_step("multi_tensor_adam", tensors, noop_flag=torch.tensor([skip], device="cuda:0"))
+    assert_all(tensors.params[0], 0.9)

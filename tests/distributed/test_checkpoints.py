@@ -1,5 +1,6 @@
 """torch.distributed.checkpoint, across world sizes."""
 
+import warnings
 from functools import partial
 
 import pytest
@@ -15,6 +16,7 @@ from torchops_ds.optim import FusedAdam, SwappedAdam
 
 from .training import (
     OPTIMIZERS,
+    assert_close,
     assert_ranks_match,
     assert_same,
     make_model,
@@ -22,6 +24,7 @@ from .training import (
     shard,
     snapshot,
     train,
+    whole,
 )
 
 MASTERS = {"master_weights": True, "state_dtype": torch.bfloat16}
@@ -170,3 +173,87 @@ def test_shards_do_not_load_into_plain_parameters(two_ranks):
         ValueError, match=r"\['exp_avg'\]: expected a plain tensor .* got a DTensor"
     ):
         two_ranks.run(load_across, True)
+
+
+def load_from_another_class(model, optimizer, folder):
+    """As docs/distributed.md has it."""
+    state = state_of(model, optimizer)
+    entries = state["optimizer"]["state"].items()
+    common = {name: {k: v for k, v in s.items() if k != "master_param"} for name, s in entries}
+    dcp.load({"model": state["model"], "optimizer": {"state": common}}, checkpoint_id=folder)
+    planner = dcp.DefaultLoadPlanner(allow_partial_load=True)
+    groups = {"param_groups": state["optimizer"]["param_groups"]}
+    dcp.load({"optimizer": groups}, checkpoint_id=folder, planner=planner)
+    restore(model, optimizer, state)
+
+
+def hand_over(folder, first, second, dtype):
+    def fresh(kind, **options):
+        model = shard(make_model(dtype))
+        return model, kind(model.parameters(), **options)
+
+    source, target = fresh(first, lr=0.01, betas=(0.8, 0.9), weight_decay=0.1), fresh(second)
+    saved = train(*source, BEFORE)["tensors"]
+    dcp.save(state_of(*source), checkpoint_id=folder)
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", ".*load_state_dict")
+        load_from_another_class(*target, folder)
+    loaded = snapshot(target[1])["tensors"]
+    return saved, loaded, *(train(*run, AFTER)["tensors"] for run in (source, target))
+
+
+@pytest.mark.parametrize("order", [1, -1], ids=["from AdamW", "to AdamW"])
+def test_between_adamw_and_ours(two_ranks, tmp_path, order):
+    classes = [torch.optim.AdamW, FusedAdam][::order]
+    saved, loaded, straight, resumed = two_ranks.run(hand_over, tmp_path, *classes, torch.float32)[
+        0
+    ]
+    assert_same(loaded, saved)
+    assert_close(resumed, straight, 2e-5)
+
+
+def test_from_adamw_to_masters(two_ranks, tmp_path):
+    ours = partial(FusedAdam, master_weights=True)
+    saved, loaded, _, end = two_ranks.run(
+        hand_over, tmp_path, torch.optim.AdamW, ours, torch.bfloat16
+    )[0]
+    for theirs, state, later in zip(saved, loaded, end, strict=True):
+        assert_same(state["exp_avg_sq"], theirs["exp_avg_sq"].float())
+        assert (later["master_param"] - theirs["param"]).abs().max() < 0.04  # three steps of 0.01
+
+
+def warnings_of_resuming(folder, options):
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always")
+        resume(FusedAdam, folder, {}, options, True)
+    return [str(each.message) for each in caught if "FusedAdam" in str(each.message)]
+
+
+@pytest.mark.parametrize(
+    ("saved", "built", "lost"),
+    [
+        ({"master_weights": True}, {}, "master weights, moments in float32"),
+        ({"state_dtype": torch.float32}, {}, "moments in float32"),
+        ({"master_weights": True}, {"keep_options": True}, None),
+        (MASTERS, MASTERS, None),
+    ],
+    ids=str,
+)
+def test_state_that_finds_no_place_is_reported(two_ranks, tmp_path, saved, built, lost):
+    two_ranks.run(save, FusedAdam, tmp_path, {}, saved)
+    for messages in two_ranks.run(warnings_of_resuming, tmp_path, built):
+        assert [f"state that it lacks: {lost}." in text for text in messages] == [True] * bool(lost)
+
+
+def through_the_masters(kind, sharded_weights):
+    weights = (shard(make_model()) if sharded_weights else make_model()).state_dict()
+    model, optimizer = build(kind, True, master_weights=True)
+    optimizer.set_master_weights(model, weights)
+    return {name: whole(value) for name, value in optimizer.fp32_state_dict(model).items()}
+
+
+@pytest.mark.parametrize("sharded_weights", [False, True])
+def test_sharded_masters_in_and_out(two_ranks, tmp_path, sharded_weights):
+    for kind in (FusedAdam, partial(SwappedAdam, swap_dir=tmp_path)):
+        for result in two_ranks.run(through_the_masters, kind, sharded_weights):
+            assert_same(result, dict(make_model().state_dict()))

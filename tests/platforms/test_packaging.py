@@ -1,6 +1,7 @@
 """Each way of installing gives a package that works elsewhere, with no compiler. These download."""
 
 import os
+import shutil
 import sys
 import zipfile
 
@@ -21,6 +22,9 @@ step = torchops_ds.optim.FusedAdam([p], lr=0.1).step
 torch.compile(step, fullgraph=True, backend="aot_eager")()
 step()
 torch.testing.assert_close(p, torch.full_like(p, 0.8))
+with torchops_ds.zenflow.AdamWorker([p], lr=0.1) as worker:
+    worker.submit()
+torch.testing.assert_close(p, torch.full_like(p, 0.7))
 print(torch.__version__)
 main(["check", "--device", "cpu"])
 """
@@ -43,12 +47,12 @@ def clone(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-def wheel(clone, tmp_path_factory):
-    """`build` makes the sdist, and the wheel from that."""
-    folder = tmp_path_factory.mktemp("dist")
-    arguments = ["-m", "build", "--no-isolation", "--outdir", folder, clone]
-    run_python(*arguments, env={"PYTHONPATH": ""}, cwd=folder, timeout=1800)
-    return next(folder.glob("*.whl"))
+def wheel(clone):
+    """`make dist` makes the sdist, and the wheel from that."""
+    run(["make", "dist", f"PYTHON={sys.executable}"], cwd=clone, timeout=1800)
+    assert len(list(clone.glob("dist/*.tar.gz"))) == 1
+    (path,) = clone.glob("dist/*manylinux*.whl")
+    return path
 
 
 def test_the_wheel_has_one_top_level_package(wheel):
@@ -56,14 +60,31 @@ def test_the_wheel_has_one_top_level_package(wheel):
     assert {name for name in names if not name.endswith(".dist-info")} == {"torchops_ds"}
 
 
+def python_with(requirement, folder):
+    if not folder.exists():
+        run_python("-m", "venv", folder)
+    python = folder / "bin/python"
+    run([python, "-m", "pip", "install", requirement, "tqdm", "numpy"], timeout=1800)
+    return python
+
+
 def test_one_wheel_serves_this_torch_and_the_oldest(wheel, tmp_path):
     oldest = os.environ.get("TORCHOPS_DS_TEST_OLDEST_PYTHON")  # one that has torch 2.11 already
-    if oldest is None:
-        run_python("-m", "venv", tmp_path / "old")
-        oldest = tmp_path / "old/bin/python"
-        run([oldest, "-m", "pip", "install", "torch==2.11.*", "tqdm", "numpy"], timeout=1800)
+    oldest = oldest or python_with("torch==2.11.*", tmp_path / "old")
     versions = [smoke_test(python, wheel, tmp_path) for python in (sys.executable, oldest)]
     assert versions[0] != versions[1] and versions[1].startswith("2.11")
+
+
+def test_the_wheel_on_conda_forges_python(wheel, tmp_path):
+    """It is built against an old C library, and brings its own C++ one."""
+    if shutil.which("micromamba") is None:
+        pytest.skip("needs micromamba")
+    python = f"python={sys.version_info.major}.{sys.version_info.minor}"
+    run(
+        ["micromamba", "create", "-y", "-p", tmp_path / "conda", "-c", "conda-forge", python, "pip"]
+    )
+    conda = python_with("torch", tmp_path / "conda")
+    assert smoke_test(conda, wheel, tmp_path)
 
 
 def test_pip_install_of_a_folder(clone, tmp_path):

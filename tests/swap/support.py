@@ -52,5 +52,5 @@ def open_files(directory):
     return [link for link in links if os.path.realpath(link).startswith(str(directory))]
 
 
-def run_program(program, directory):
-    return run_python("-c", textwrap.dedent(program), cwd=directory, timeout=240)
+def run_program(program, directory, **options):
+    return run_python("-c", textwrap.dedent(program), cwd=directory, timeout=240, **options)

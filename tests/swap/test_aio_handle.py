@@ -347,7 +347,9 @@ def test_fork_permissions_and_exit(disk):
         ops.swap_out_async(queue.token, data, "/dev/full")
         """,
         disk,
+        check=False,
     )
+    assert result.returncode == 1 and "Assert" not in result.stderr
     assert "No data available" in result.stderr and "No space left" in result.stderr
     for name in ("busy", "queued", "at exit", "queued at exit"):
         assert (disk / name).read_bytes() == b"\1" * (8 * MIB)

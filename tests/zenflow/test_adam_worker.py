@@ -345,3 +345,13 @@ def test_the_example_lowers_the_loss():
     rows = [line.split() for line in output.splitlines()[-2:]]
     assert [row[0] for row in rows] == ["FusedAdam", "AdamWorker"]
     assert all(float(row[2]) < float(row[1]) for row in rows)
+
+
+def test_it_starts_on_a_python_without_memfd_create(monkeypatch):
+    """As conda-forge's is, which was built against an older C library."""
+    monkeypatch.delattr(os, "memfd_create", raising=False)
+    param = nn.Parameter(torch.ones(2))
+    param.grad = torch.ones(2)
+    with AdamWorker([param], lr=0.5) as worker:
+        worker.submit()
+    assert param.tolist() == pytest.approx([0.5, 0.5])

@@ -30,7 +30,11 @@ MISTAKES = {
 }
 
 _SANITIZERS = ["-fsanitize=address,alignment", "-fno-sanitize-recover=all"]
-_WRAPPED = ["aoti_torch_library_init_impl", "aoti_torch_device_type_cpu"]
+_WRAPPED = [
+    "aoti_torch_library_init_impl",
+    "aoti_torch_device_type_cpu",
+    "aoti_torch_get_device_index",
+]
 
 
 def _copy_with_mistakes():

@@ -11,7 +11,7 @@ import torch
 from tests.cuda import limits
 from tests.cuda.optimizers import OPTIMIZERS, everything, with_all_widths
 from tests.support.kernels import OPTIMIZER_OPS
-from tests.support.steps import assert_same_bits
+from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
 from torchops_ds._conformance import suite
 from torchops_ds.optim import FusedAdam, FusedLamb
 
@@ -136,7 +136,7 @@ def test_running_out_of_memory_changes_nothing(kind):
         allocations = seen.allocations
     before = everything(optimizer)
     for failing in range(1, allocations + 1):
-        with controlled(failing_allocation=failing), pytest.raises(RuntimeError, match="memory"):
+        with controlled(failing_allocation=failing), pytest.raises(torch.OutOfMemoryError):
             optimizer.step()
         assert_same_bits(everything(optimizer), before)
 
@@ -166,3 +166,15 @@ def test_more_blocks_than_a_grid_can_have_are_refused():
         torch.ops.deepspeed.grad_norm([torch.ones(1).expand(most)])  # it got past the plan
     with pytest.raises(ValueError, match=f"at most {most} elements"):
         torch.ops.deepspeed.grad_norm([torch.ones(1).expand(most + 1)])
+
+
+@pytest.mark.parametrize("op", ["multi_tensor_adam", "multi_tensor_lion"])
+@pytest.mark.parametrize("skip", [0, 1])
+def test_a_flag_on_another_device(op, skip):
+    tensors, flag = Tensors.ones([5], CPU), torch.full((2,), skip, dtype=torch.int32)[1:]
+    with controlled(scalars_on_device=True, views_elsewhere=True):
+        take_step(op, tensors, noop_flag=flag)
+        tensors.grads[0] = torch.ones(6)[1:]
+        with pytest.raises(ValueError, match=r"grads\[0\]: expected device"):
+            take_step(op, tensors)
+    assert_all(tensors.params[0], 1 if skip else 0.9)

@@ -11,6 +11,7 @@
 // Mirrored by Controls in library.py, which says what each field means.
 struct Controls {
   int planted, scalars_on_device, backwards, capturing, last_blocks_only, failing_allocation;
+  int views_elsewhere;
   int launches, waits, allocations;
 };
 
@@ -22,6 +23,7 @@ EXPORTED Controls controls;
 
 #define PLANTED(number) (controls.planted == number)
 
+#include "ops/common/errors.h"
 #include "ops/cuda/grid_backend.h"
 #include "ops/cuda/launch.h"
 #include "ops/cuda/plan.cpp"
@@ -75,7 +77,7 @@ class HostDevice {
 
   void* allocate(size_t bytes) {
     if (++controls.allocations == controls.failing_allocation) {
-      throw std::runtime_error("out of memory");
+      throw OutOfDeviceMemory("out of memory");
     }
     return std::memset(work_.memory.emplace_back(new char[bytes]).get(), kGarbage, bytes);
   }
@@ -115,10 +117,11 @@ EXPORTED void replay_graph() {
 
 EXPORTED void forget_graph() { torchops::cuda::graph.clear(); }
 
-// The linker's --wrap sends two calls to torch through here. The first moves the kernels from the
-// CUDA key to the CPU's; the second can make the entries take a CPU tensor for a device's.
+// The linker's --wrap sends three calls to torch through here. The first moves the kernels from the
+// CUDA key to the CPU's; the others can make the entries take a CPU tensor for some device's.
 decltype(aoti_torch_library_init_impl) __real_aoti_torch_library_init_impl;
 decltype(aoti_torch_device_type_cpu) __real_aoti_torch_device_type_cpu;
+decltype(aoti_torch_get_device_index) __real_aoti_torch_get_device_index;
 
 AOTITorchError __wrap_aoti_torch_library_init_impl(const char* space, const char* /*key*/,
                                                    const char* file, uint32_t line,
@@ -128,5 +131,14 @@ AOTITorchError __wrap_aoti_torch_library_init_impl(const char* space, const char
 
 int32_t __wrap_aoti_torch_device_type_cpu() {
   return controls.scalars_on_device ? -1 : __real_aoti_torch_device_type_cpu();
+}
+
+AOTITorchError __wrap_aoti_torch_get_device_index(AtenTensorHandle tensor, int32_t* index) {
+  int64_t offset = 0;
+  aoti_torch_get_storage_offset(tensor, &offset);
+  if (!controls.views_elsewhere || offset == 0)
+    return __real_aoti_torch_get_device_index(tensor, index);
+  *index = 1;
+  return AOTI_TORCH_SUCCESS;
 }
 }

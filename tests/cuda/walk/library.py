@@ -20,6 +20,7 @@ class Controls(ctypes.Structure):
             "capturing",  # launches are kept for replay_graph, and not run
             "last_blocks_only",  # of each launch, run this many
             "failing_allocation",  # counted from 1
+            "views_elsewhere",  # a tensor with a storage offset counts as another device's
             "launches",
             "waits",
             "allocations",

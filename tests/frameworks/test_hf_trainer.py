@@ -5,15 +5,12 @@ import json
 import pytest
 import torch
 
+from tests.distributed.training import assert_same, snapshot
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
-
-from .training import assert_same, snapshot
 
 
 @pytest.fixture
-def example(monkeypatch):
-    monkeypatch.setenv("HF_HUB_OFFLINE", "1")
-    monkeypatch.setenv("ACCELERATE_USE_CPU", "1")
+def example():
     from examples import hf_trainer  # slow, so not while collecting
 
     return hf_trainer
