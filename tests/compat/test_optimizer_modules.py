@@ -7,6 +7,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support.process import ROOT
 from torchops_ds._conformance import reference
 from torchops_ds.compat import cpu_adam, cpu_lion, fused_adam, fused_lamb, fused_lion
 
@@ -90,6 +91,17 @@ def test_deepspeed_rolls_a_subgroup_back(theirs, adamw_mode):
     assert not torch.allclose(param, before[0])
     optimizer.rollback_subgroup(0)
     torch.testing.assert_close([param.data, optimizer.state[0]], before)
+
+
+def test_a_bfloat16_rollback_is_refused_and_listed_as_a_difference(theirs):
+    param = nn.Parameter(torch.ones(9, dtype=BF16))
+    optimizer = theirs.DeepSpeedCPUAdam([param], lr=0.5, fp32_optimizer_states=False)
+    param.grad = torch.ones_like(param)
+    optimizer.step_subgroup(0)
+    with pytest.raises(ValueError, match="a step in 16 bits cannot be undone"):
+        optimizer.rollback_subgroup(0)
+    assert (param == 0.5).all() and optimizer.state[0]["step"] == 1
+    assert "| `rollback_subgroup` in 16 bits |" in (ROOT / "docs/deepspeed.md").read_text()
 
 
 @pytest.mark.parametrize("factor", [0.3, 1, 0.0, -2.0])

@@ -1,9 +1,12 @@
 """How the build finds a toolkit, and what it does without one that works."""
 
+import re
+
 import pytest
 
 from build_support import cuda, toolchain
 from build_support.ninja_file import NinjaFile
+from tests.support.process import ROOT, run_python
 
 
 @pytest.mark.parametrize(
