@@ -89,3 +89,24 @@ def test_what_dynamo_does_not_trace(fresh_compiler):
 def test_static_addresses_are_marked():
     internals.mark_static_address(tensor := torch.ones(1))
     assert tensor._dynamo_static_input_type == "guarded"
+
+
+def test_load_hooks():
+    optimizer = torch.optim.SGD([torch.ones(1)])
+    optimizer.register_load_state_dict_pre_hook(min)
+    optimizer.register_load_state_dict_pre_hook(max, prepend=True)
+    optimizer.register_load_state_dict_post_hook(len)
+    assert internals.load_hooks(optimizer) == ([max, min], [len])
+
+
+def test_the_step_that_makes_state_for_a_checkpoint_is_known():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, seen = torch.nn.Linear(1, 1), []
+    optimizer = torch.optim.SGD(model.parameters())
+    optimizer.register_step_pre_hook(
+        lambda *_: seen.append(internals.is_making_state_for_a_checkpoint())
+    )
+    optimizer.step()
+    get_optimizer_state_dict(model, optimizer)
+    assert seen == [False, True] and internals.group_of_enclosing_zero() is None

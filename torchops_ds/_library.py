@@ -74,6 +74,11 @@ def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool 
         _library.impl(name, kernel, key, with_keyset=with_keyset)
 
 
+def register_on_every_device(name: str, kernel: Callable[..., Any]) -> None:
+    for key in ("CPU", "CUDA", "PrivateUse1", _EXPLICIT):
+        register(name, key, kernel)
+
+
 def register_fake(name: str, kernel: Callable[..., Any]) -> None:
     if internals.INDUCTOR_MISPLACES_VIEWS:
         kernel = functools.partial(_guard_views, name, kernel)

@@ -20,6 +20,6 @@ def register_optimizer_ops() -> None:
             _library.register(op, key, partial(portable_kernel, op))
     (op,) = _library.define([_C.check_step_schema()])
     _library.register_fake(op, check_step)
-    _library.register(op, "CompositeExplicitAutograd", check_step)
     for key in ("CPU", "CUDA"):
         _C.register_kernel(op, key)
+    _library.register_on_every_device(op, check_step)

@@ -5,6 +5,7 @@ import re
 import sys
 import traceback
 from collections.abc import Callable, Sequence
+from types import FrameType
 from typing import Any, TypeVar
 
 import torch
@@ -74,14 +75,25 @@ def is_flattened_by_fsdp1(param: torch.Tensor) -> bool:
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
 
+def _calling_frame(module_name: str, function_name: str) -> FrameType | None:
+    if module_name not in sys.modules:
+        return None
+    for frame, _ in traceback.walk_stack(sys._getframe()):
+        if frame.f_code.co_name == function_name and frame.f_globals["__name__"] == module_name:
+            return frame
+    return None
+
+
 def group_of_enclosing_zero() -> Any:
     """The process group of the ZeroRedundancyOptimizer that is now building its optimizer."""
-    module = sys.modules.get("torch.distributed.optim.zero_redundancy_optimizer")
-    if module is None:
-        return None
-    builder = module.ZeroRedundancyOptimizer._init_local_optimizer.__code__
-    frames = (frame for frame, _ in traceback.walk_stack(sys._getframe()))
-    return next((f.f_locals["self"].process_group for f in frames if f.f_code is builder), None)
+    module = "torch.distributed.optim.zero_redundancy_optimizer"
+    frame = _calling_frame(module, "_init_local_optimizer")
+    return frame and frame.f_locals["self"].process_group
+
+
+def is_making_state_for_a_checkpoint() -> bool:
+    """torch.distributed.checkpoint does that by a step with zeros, on ranks that have no state."""
+    return bool(_calling_frame("torch.distributed.checkpoint.state_dict", "_init_optim_state"))
 
 
 def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:

@@ -189,8 +189,9 @@ def test_a_stall_is_noticed_without_waiting_for_the_device(gpu):
     torch.cuda.set_sync_debug_mode("error")
     try:
         with pytest.warns(RuntimeWarning, match="steps in a row"):
-            for _ in range(2000):
+            for _ in range(1000):
                 optimizer.step()
+                optimizer.step(grad_norm=math.nan)
     finally:
         torch.cuda.set_sync_debug_mode("default")
 

@@ -1,6 +1,8 @@
 """Ranks that step different parameters clip by the norm of all."""
 
+import copy
 import math
+import pickle
 from functools import partial
 
 import pytest
@@ -103,3 +105,30 @@ def test_stages_that_are_sharded(four_ranks):
 def test_what_is_no_process_group():
     with pytest.raises(ValueError, match=r"norm_group: expected a ProcessGroup .* got \[0, 1\]"):
         FusedAdam(make_model().parameters(), norm_group=[0, 1])
+
+
+def with_a_frozen_stage():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, scaler = make_model(), torch.amp.GradScaler("cpu")
+    own = model[0] if dist.get_rank() == 0 else model[2].requires_grad_(False)
+    optimizer = FusedAdam(own.parameters(), norm_group=dist.group.WORLD, **OPTIONS)
+    scaler.scale(loss_at(model, 0)).backward()
+    optimizer.grad_scale = torch.tensor(scaler.get_scale())
+    optimizer.found_inf = torch.zeros(()) if dist.get_rank() == 0 else 0  # as GradScaler sums them
+    optimizer.step()
+    norm = optimizer.last_grad_norm
+    twin = copy.deepcopy(optimizer)
+    optimizer.zero_grad()
+    saved = get_optimizer_state_dict(own, optimizer)  # steps only where there is no state
+    twin.step()  # the ranks are still in step
+    with pytest.raises(TypeError, match="clips across ranks cannot be pickled"):
+        pickle.dumps(optimizer)
+    optimizer.param_groups[0]["max_grad_norm"] = 0
+    pickle.dumps(optimizer)
+    return norm.item(), twin.last_grad_norm.item(), len(saved["state"])
+
+
+def test_a_frozen_stage_steps_saves_and_is_copied(two_ranks):
+    first, second = two_ranks.run(with_a_frozen_stage)
+    assert first[:2] == second[:2] and first[0] > 0 and (first[2], second[2]) == (2, 0)

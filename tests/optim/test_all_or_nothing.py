@@ -9,6 +9,7 @@ import pytest
 import torch
 
 import torchops_ds
+from tests.support.process import run_python
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     build,
@@ -180,3 +181,29 @@ def test_what_begins_in_inference_mode_goes_on_outside(device, any_class):
     optimizer.step()
     assert [state["step"] for state in snapshot(optimizer)] == [3, 3] and (params[1] < 1).all()
     assert optimizer.last_grad_norm.item() == pytest.approx(10**0.5)
+
+
+def test_a_child_that_was_forked_during_a_step_can_step():
+    program = """
+import os, signal, threading, torch
+from torchops_ds.optim import FusedAdam
+
+class Slow(FusedAdam):
+    def _update(self, *arguments):
+        if os.getpid() == parent:
+            inside.set(), forked.wait()
+        super()._update(*arguments)
+
+torch.set_num_threads(1)
+parent, inside, forked, param = os.getpid(), threading.Event(), threading.Event(), torch.ones(1)
+param.grad, optimizer = torch.ones(1), Slow([param], lr=0.5)
+threading.Thread(target=optimizer.step).start()
+inside.wait()
+if os.fork() == 0:
+    signal.alarm(20)
+    optimizer.step()
+    os._exit(round(10 * param.item()))
+forked.set()
+print(os.waitstatus_to_exitcode(os.wait()[1]))
+"""
+    assert run_python("-c", program).stdout == "5\n"

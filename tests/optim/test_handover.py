@@ -1,5 +1,6 @@
 """Checkpoints that another optimizer wrote, with other options or in another form."""
 
+import collections
 import itertools
 import math
 import warnings
@@ -135,3 +136,32 @@ def test_optimis_debiased_moments_are_refused(any_class):
     ours = any_class(two_groups(params_of(theirs)))
     with pytest.raises(ValueError, match="with 'betas', got one with 'beta1'"):
         ours.load_state_dict(theirs.state_dict())
+
+
+def test_masters_that_were_given_outlast_a_checkpoint_without_any(device, any_class):
+    model = torch.nn.Linear(3, 1, bias=False, device=device)
+    weights = model.state_dict()
+    optimizer = any_class(model.bfloat16().parameters(), keep_options=True, **WANTED)
+    optimizer.set_master_weights(model, weights)
+    state = {"step": 3, **dict.fromkeys(optimizer._moment_names, torch.ones(1, 3))}
+    optimizer.load_state_dict({"state": {0: state}, "param_groups": [{"params": [0]}]})
+    assert optimizer.state[model.weight]["step"] == 3
+    assert_same_bits(optimizer.fp32_state_dict(model), weights)
+
+
+@each_optimizer
+def test_state_that_finds_no_parameter_is_reported(make):
+    saved = through_a_file(train(build(make, "masters", "cpu"), [0]))
+    with pytest.warns(match="has master weights for parameters that are not of 16 bits"):
+        build(make, "float32", "cpu").load_state_dict(saved)
+    saved["state"][9] = saved["state"].pop(3)
+    with pytest.warns(match=r"no group lists the keys \[9\]"):
+        build(make, "masters", "cpu").load_state_dict(saved)
+
+
+def test_a_state_dict_of_live_objects_keeps_the_users_entries():
+    source = train(FusedAdam([{"params": ones("cpu"), "history": collections.deque([1])}]), [0])
+    target = FusedAdam(params_of(source))
+    target.load_state_dict({"state": dict(source.state), "param_groups": source.param_groups})
+    assert target.param_groups[0]["history"] == collections.deque([1])
+    assert_same_bits(snapshot(target), snapshot(source))

@@ -239,3 +239,11 @@ def test_a_bad_norm_from_outside(limit, norm, message):
     with pytest.raises(ValueError, match=f"FusedAdam: {message}"):
         FusedAdam([param], max_grad_norm=limit).step(grad_norm=norm)
     assert (param == 1).all()
+
+
+def test_a_negative_norm_that_no_check_can_see_skips_the_step(device, fresh_compiler):
+    (param,) = ones(device)
+    optimizer = FusedAdam([param], max_grad_norm=1)
+    step = torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")
+    step(grad_norm=torch.tensor(-2.0, device=device))
+    assert (param == 1).all() and optimizer.skipped_steps == 1

@@ -239,7 +239,7 @@ def test_bad_input_submits_nothing(worker):
         worker.submit()
     worker.param_groups[0]["lr"] = 0.1
     params_of(worker)[1].grad = torch.ones(3).to_sparse()
-    with pytest.raises(ValueError, match=r"params\[1\].grad"):
+    with pytest.raises(ValueError, match=r"param_groups\[0\]: grads\[1\]: expected a dense"):
         worker.submit()
     assert worker.wait()
     assert_weights(worker, 1.0, 1.0)

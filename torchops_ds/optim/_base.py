@@ -2,6 +2,7 @@
 
 import contextlib
 import math
+import os
 import threading
 from collections import defaultdict
 from collections.abc import Callable, Iterator, Mapping
@@ -25,7 +26,7 @@ Controls = dict[str, Any]
 Norm = float | torch.Tensor | None
 
 # What a copy needs beside torch's three. None of it is in a checkpoint.
-_SETTINGS = ("_keep_options", "_norm_group", "_skipped_steps", internals.SCALES_IN_STEP)
+_SETTINGS = ("_keep_options", "_skipped_steps", internals.SCALES_IN_STEP)
 
 
 @contextlib.contextmanager
@@ -44,6 +45,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     _report_names: ClassVar[tuple[str, ...]] = ("_last_grad_norm", "_skipped_steps")
     _last_grad_norm: torch.Tensor
     _skipped_steps: torch.Tensor
+    _locks: "dict[int, threading.RLock]"
     _keep_options = False
     _norm_group: NormGroup | None = None
 
@@ -70,7 +72,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             setattr(self, internals.SCALES_IN_STEP, False)
         self._keep_options = _options.switch(name, "keep_options", keep_options)
         self._norm_group = NormGroup.find(name, norm_group)
-        self._lock, self._skip_watch = threading.RLock(), SkipWatch(name)
+        self._locks, self._skip_watch = {}, SkipWatch(name)
         super().__init__(params, defaults)
 
     def _update(self, batches: list[Batch], controls: Controls) -> None:
@@ -83,6 +85,11 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     @property
     def _name(self) -> str:
         return type(self).__name__
+
+    @property
+    def _lock(self) -> "threading.RLock":
+        """One for each process: a forked child has no thread to release its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @property
     def last_grad_norm(self) -> torch.Tensor | None:
@@ -174,8 +181,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         for hook in before:
             saved = changed if (changed := hook(self, saved)) is not None else saved
         with self._lock, lasting_tensors():
-            arguments = (self.param_groups, self._moment_names, self._keep_options)
-            self._install(_checkpoint.read(self._name, saved, *arguments))
+            self._install(
+                _checkpoint.read(self._name, saved, self, self._moment_names, self._keep_options)
+            )
         for hook in after:
             hook(self)
 
@@ -204,12 +212,15 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._expect_settled("copy")
-        return {**super().__getstate__(), **{name: getattr(self, name) for name in _SETTINGS}}
+        settings = {name: getattr(self, name) for name in _SETTINGS}
+        if _options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
+            settings["_norm_group"] = self._norm_group
+        return {**super().__getstate__(), **settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        if "_lock" not in vars(self):  # a copy; loading comes here too
-            self._lock = threading.RLock()
+        if "_locks" not in vars(self):  # a copy; loading comes here too
+            self._locks = {}
             self._skip_watch = SkipWatch(self._name, state.get("_skipped_steps", 0))
         self._prepare_reports()
 

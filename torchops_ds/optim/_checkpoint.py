@@ -29,27 +29,35 @@ class Checkpoint(NamedTuple):
 def read(
     owner: str,
     saved: Mapping[str, Any],
-    current: Sequence[Group],
+    optimizer: torch.optim.Optimizer,
     moment_names: Sequence[str],
     keep_options: bool,
 ) -> Checkpoint:
     """Raises if it does not fit, and warns of what loading it would lose."""
-    _check_outline(owner, saved, current)
+    _check_outline(owner, saved, optimizer.param_groups)
     unclaimed = dict(saved["state"])
     groups, states = [], []
     losses: list[_handover.Loss] = []
-    for theirs, ours in zip(saved["param_groups"], current, strict=True):
-        group = _complete_group(owner, theirs, ours, keep_options)
+    for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        ours = normalized(ours, optimizer.defaults)
+        group = normalized(_merged(theirs, ours, keep_options), optimizer.defaults)
+        _options.check_group(owner, group, ours["params"], ranges=False)
         found = _group_states(owner, unclaimed, group, ours["params"], moment_names)
         if not keep_options:
-            losses += _handover.losses(
-                normalized(ours, _handover.OPTIONS), group, found, moment_names, theirs
-            )
+            losses += _handover.losses(ours, group, found, moment_names, theirs)
+        for param, state in found.items():
+            _keep_given_master(state, optimizer.state.get(param, {}))
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
-        groups.append({**group, "params": ours["params"]})
+        groups.append(
+            {**group, "params": ours["params"], "format_version": _options.FORMAT_VERSION}
+        )
         states.append(found)
-    if sum(map(len, states)) < sum(len(group["params"]) for group in groups):
-        _check_none_is_lost(owner, unclaimed, moment_names)
+    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and moment_names[0] in v]
+    if strays and not any(states):
+        expected = "the keys that the groups list under 'params'"
+        refuse(owner, "state_dict['state']", expected, f"moments under {strays[0]!r}")
+    if strays:
+        losses.append(_handover.Loss(_handover.UNCLAIMED, reprlib.repr(strays)))
     for message in _handover.messages(owner, losses):
         warnings.warn(message, stacklevel=2)
     return Checkpoint(groups, states, unclaimed)
@@ -72,19 +80,17 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
             refuse(owner, name, expected, "one with 'beta1', whose moments may mean something else")
 
 
-def _complete_group(owner: str, theirs: Group, ours: Group, keep_options: bool) -> Group:
+def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
     """The saved group, with the options that it lacks taken from ours."""
+    options = copy.deepcopy({key: value for key, value in theirs.items() if key != "params"})
     kept = {name: ours[name] for name in _handover.OPTIONS if keep_options}
-    group = normalized({**ours, **copy.deepcopy(dict(theirs)), **kept}, [*theirs, *kept])
-    _options.check_group(owner, group, ours["params"], ranges=False)
-    return {**group, "format_version": _options.FORMAT_VERSION}
+    return {**ours, **options, **kept, "params": theirs["params"]}
 
 
-def _check_none_is_lost(owner: str, unclaimed: dict[Any, Any], moment_names: Sequence[str]) -> None:
-    for key, value in unclaimed.items():
-        if isinstance(value, Mapping) and moment_names[0] in value:
-            expected = "the keys that the groups list under 'params'"
-            refuse(owner, "state_dict['state']", expected, f"moments under {key!r}")
+def _keep_given_master(saved: State, live: State) -> None:
+    """A framework resumes after `set_master_weights`. Weights that it loads still win."""
+    if "master_param" in live and "master_param" not in saved and live["step"] == 0:
+        saved["master_param"] = live["master_param"]
 
 
 def _group_states(

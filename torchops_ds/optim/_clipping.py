@@ -1,7 +1,8 @@
 """The global gradient norm, over all groups, devices and ranks."""
 
+import math
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 import torch.distributed as dist
@@ -42,7 +43,8 @@ def given_norm(owner: str, norm: Any, max_grad_norm: float) -> torch.Tensor:
         return torch.ones((), dtype=torch.float64, device="cpu") * float(norm)
     # clip_grad_norm_ gives a DTensor for DTensors.
     whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
-    return whole.reshape(())
+    # Where the check above could not look, a negative norm must skip the step, not reverse it.
+    return whole.where(whole >= 0, math.nan).reshape(())
 
 
 class NormGroup:
@@ -56,6 +58,14 @@ class NormGroup:
         pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
         self.device_type = next((device for device, name in pairs if name != "gloo"), "cpu")
 
+    def __deepcopy__(self, memo: object) -> "NormGroup":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer that clips across ranks cannot be pickled; save its state_dict"
+        )
+
     @staticmethod
     def find(owner: str, group: Any) -> "NormGroup | None":
         """ZeroRedundancyOptimizer gives each rank's optimizer a part, and does not tell it."""
@@ -63,6 +73,8 @@ class NormGroup:
         return None if group is None else NormGroup(owner, group)
 
     def combine(self, norm: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling() and internals.is_making_state_for_a_checkpoint():
+            return norm  # the other ranks may not come
         device = norm.device if norm.device.type == self.device_type else self.device_type
         total = norm.to(device, torch.float64).square()
         dist.all_reduce(total, group=self.group)

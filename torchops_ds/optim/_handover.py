@@ -22,6 +22,11 @@ _INCOMPLETE = (
     "only the tensors that an optimizer has, in their dtypes, so build it with the saved "
     "master_weights and state_dtype; or with keep_options=True, to convert the state."
 )
+_NO_PLACE = (
+    "the checkpoint has {} for parameters that are not of 16 bits here, and they are dropped. To "
+    "keep their bits, give the model the saved run's fp32_state_dict()."
+)
+UNCLAIMED = "no group lists the keys {}, so the moments under them go to no parameter."
 
 
 class Loss(NamedTuple):
@@ -49,6 +54,8 @@ def losses(
         with_master = as_saved.get("master_weights") and _options.has_master(param, loaded)
         if with_master and "master_param" not in state:
             yield Loss(_INCOMPLETE, "master weights")
+        if as_saved.get("master_weights") and not with_master and "master_param" in state:
+            yield Loss(_NO_PLACE, "master weights")
         dtype, found = _options.moment_dtype(param, loaded), state[moment_names[0]].dtype
         demanded = with_master or as_saved.get("state_dtype") is not None
         if demanded and torch.promote_types(dtype, found) != found:

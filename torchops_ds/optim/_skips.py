@@ -59,11 +59,12 @@ def count_if_skipped(
     count: torch.Tensor, watch: SkipWatch, found_inf: torch.Tensor | None, norm: torch.Tensor | None
 ) -> None:
     """The test that the kernels make, once for the whole step."""
-    verdicts = [] if found_inf is None else [found_inf == 0]
+    # GradScaler gives the int 0 where it saw no gradient.
+    verdicts = [found_inf == 0] if isinstance(found_inf, torch.Tensor) else []
     verdicts += [] if norm is None else [norm < math.inf]
     if not verdicts:
         return
-    first, *others = [verdict.reshape(()).to(count.device) for verdict in verdicts]
+    first, *others = [v.reshape(()).to(count.device, non_blocking=v.is_cpu) for v in verdicts]
     count.add_(~(first & others[0]) if others else ~first)
     if torch.compiler.is_compiling():
         torch.ops.deepspeed._watch_skips_.default(count, watch.number)
@@ -81,4 +82,4 @@ def register_watch_op() -> None:
     op = "_watch_skips_"
     _library.define([f"{op}(Tensor(a!) count, SymInt number) -> ()"], uncapturable=[op])
     _library.register_fake(op, lambda count, number: None)
-    _library.register(op, "CompositeExplicitAutograd", _watch_skips_)
+    _library.register_on_every_device(op, _watch_skips_)

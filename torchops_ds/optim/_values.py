@@ -30,7 +30,7 @@ def plain(value: Any) -> Any:
     if isinstance(value, numbers.Real):
         return int(value) if isinstance(value, numbers.Integral) else float(value)
     if isinstance(value, Mapping):
-        return {key: plain(item) for key, item in value.items()}
+        return {plain(key): plain(item) for key, item in value.items()}
     if isinstance(value, Sequence):
         items = [plain(item) for item in value]
         if type(value) is list and all(map(operator.is_, items, value)):

@@ -107,8 +107,7 @@ def register_kernels(schemas: Sequence[str], kernels: Sequence[Callable[..., Non
     _library.define(schemas, uncapturable=[kernel.__name__ for kernel in kernels])
     for kernel in kernels:
         _library.register_fake(kernel.__name__, getattr(fakes, kernel.__name__))
-        for key in ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd"):
-            _library.register(kernel.__name__, key, kernel)
+        _library.register_on_every_device(kernel.__name__, kernel)
 
 
 def register_swap_ops() -> None:

@@ -1,6 +1,7 @@
 import contextlib
 import math
 import os
+import threading
 import time
 from collections.abc import Callable, Iterable
 from types import TracebackType
@@ -104,10 +105,15 @@ class AdamWorker(FusedAdam):
         RuntimeError if the worker has failed or died.
         """
         seconds = math.inf if timeout is None else timeout
-        with self._lock:
-            if not self._drain(0, checks.checked(OWNER, "timeout", seconds, checks.BOUND)):
+        deadline = time.monotonic() + checks.checked(OWNER, "timeout", seconds, checks.BOUND)
+        if not self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+            return False
+        try:
+            if not self._drain(0, deadline - time.monotonic()):
                 return False
             edited = self._deliver()
+        finally:
+            self._lock.release()
         if edited:
             raise RuntimeError(
                 f"{OWNER}: parameter {edited[0]} was changed while an update was outstanding, and "
