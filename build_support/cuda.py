@@ -86,7 +86,8 @@ class Toolkit:
         # Without contraction into FMA, as on the CPU: both then round alike.
         return [
             *(self.nvcc, "-ccbin", toolchain.cxx(), "-std=c++20", "-O2", "-fmad=false"),
-            *("-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=0", f"-I{toolchain.CSRC}"),
+            *("-Xcompiler=-fPIC,-fvisibility=hidden", "--threads=0"),
+            *toolchain.include_flags(),
             *toolchain.torch_flags(),
             *architecture_flags(architectures),
         ]

@@ -9,6 +9,7 @@ from pathlib import Path
 from .ninja_file import ROOT
 
 CSRC = ROOT / "csrc"
+GENERATED = ROOT / "build" / "generated"
 
 # Only symbols of the LibTorch stable ABI as of 2.11, so that one binary serves later releases.
 STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
@@ -16,7 +17,7 @@ STABLE_ABI = "-DTORCH_TARGET_VERSION=0x020b000000000000"
 # Without contraction into FMA, every instruction set rounds alike and gives the same bits.
 CXX_FLAGS = [
     *("-std=c++20", "-O2", "-fPIC", "-pthread", "-fvisibility=hidden", "-Wall", "-Wextra"),
-    *("-ffp-contract=off", "-fno-math-errno", "-Wno-missing-field-initializers", f"-I{CSRC}"),
+    *("-ffp-contract=off", "-fno-math-errno", "-Wno-missing-field-initializers"),
 ]
 
 _AVX2 = ["-mavx2", "-mf16c"]
@@ -39,8 +40,20 @@ def cxx() -> str:
     return os.environ.get("CXX", "c++")
 
 
+def include_flags() -> list[str]:
+    """Writes the list of rules, so that a header in csrc/ops/rules is all that a new one needs."""
+    names = [path.stem for path in sources("ops/rules/*.h")]
+    structs = ", ".join(name.title().replace("_", "") for name in names)
+    includes = "".join(f'#include "ops/rules/{name}.h"\n' for name in names)
+    text, header = f"{includes}#define TORCHOPS_RULES {structs}\n", GENERATED / "rule_list.h"
+    if not header.exists() or header.read_text() != text:  # a newer file would rebuild everything
+        GENERATED.mkdir(parents=True, exist_ok=True)
+        header.write_text(text)
+    return [f"-I{CSRC}", f"-I{GENERATED}"]
+
+
 def compile_command() -> list[str]:
-    return [cxx(), *CXX_FLAGS, *shlex.split(os.environ.get("CXXFLAGS", ""))]
+    return [cxx(), *CXX_FLAGS, *include_flags(), *shlex.split(os.environ.get("CXXFLAGS", ""))]
 
 
 def torch_directory() -> Path:

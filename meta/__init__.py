@@ -1,1 +1,1 @@
-"""Fake kernels: the checks and output shapes of each op, without data."""
+"""Fake kernels: what each op would refuse and return, without data."""

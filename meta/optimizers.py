@@ -1,19 +1,18 @@
-"""The fake kernels of the optimizer ops."""
+"""The fake kernel of the optimizer ops."""
 
 from typing import Any
 
 import torch
 
-from .steps import checked_step
+from .._call import Call
 
 
-def fake_kernel(op: str, *arguments: Any, **options: Any) -> torch.Tensor | None:
-    call = checked_step(op, *arguments, **options).call
-    count = len(call.slots)
-    if op in ("fused_lamb_", "_lamb_apply_", "lamb"):
-        return torch.empty(count, dtype=torch.float32, device=call.device)
-    if op == "_lamb_moments_":
-        return torch.empty(count, 2, dtype=call.norm_dtype, device=call.device)
-    if op == "grad_norm":
-        return torch.empty((), dtype=call.norm_dtype, device=call.device)
+def fake_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor | None:
+    call = Call(op, *arguments, **options)
+    if call.op.action == "norm":
+        return torch.empty((), dtype=call.sum_dtype, device=call.device)
+    if call.op.action == "measure":
+        return torch.empty(call.count, 2, dtype=call.sum_dtype, device=call.device)
+    if call.op.rule is not None and call.op.rule.measure_op:
+        return torch.empty(call.count, dtype=torch.float32, device=call.device)
     return None

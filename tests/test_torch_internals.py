@@ -14,7 +14,11 @@ def test_schemas():
     assert schema == internals.parse_schema(str(schema))
     assert schema != internals.parse_schema("deepspeed::grad_norm(Tensor[] grads) -> Tensor")
     assert internals.find_schema("deepspeed::no_such_op") is None
-    assert internals.argument_names(torch.ops.aten.add_.Tensor) == ["self", "other", "alpha"]
+    assert internals.argument_defaults(torch.ops.aten.add_.Tensor) == {
+        "self": None,
+        "other": None,
+        "alpha": 1,
+    }
     assert internals.written_arguments(torch.ops.aten.add_.Tensor) == [(0, "self")]
 
 

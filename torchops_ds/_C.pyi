@@ -1,20 +1,38 @@
-from collections.abc import Sequence
-from typing import SupportsFloat
+from collections.abc import Mapping, Sequence
+from typing import Any, SupportsFloat
 
-def optimizer_schemas() -> list[str]: ...
-def check_step_schema() -> str: ...
+def rules() -> list[tuple[Any, ...]]: ...
+def optimizer_ops() -> list[tuple[str, str, int, str, dict[str, str]]]: ...
+def ranges() -> dict[str, tuple[str, float, float, bool]]: ...
 def register_kernel(op: str, dispatch_key: str, /) -> None: ...
 def error_raiser() -> int: ...
 def fail_at_exit() -> None: ...
 def anonymous_file(name: str, /) -> int: ...
-def check_overlap(
-    op: str, regions: Sequence[tuple[str, int, int, Sequence[int], Sequence[int], bool]]
-) -> None: ...
+
+class Described:
+    def __init__(
+        self,
+        sizes: Sequence[int],
+        strides: Sequence[int],
+        dtype: str,
+        layout: str,
+        device_type: str,
+        device_index: int,
+        address: int,
+        readable: bool,
+        storage_bytes: int,
+        storage_offset: int,
+        /,
+    ) -> None: ...
+
+_Named = tuple[str, Described]
+
+def check_call(op: str, values: list[Any], /) -> None: ...
+def check_slot(op: str, operands: Sequence[_Named], copy: tuple[str, Any], /) -> None: ...
 def instruction_set() -> str: ...
 def supported_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...
 def swap_schemas() -> list[str]: ...
-def swapped_adam_schema() -> str: ...
 
 class HostBuffer:
     def __init__(self, size: int, /) -> None: ...
@@ -69,19 +87,12 @@ class SwapQueue:
     def wait(self) -> None: ...
     def close(self) -> None: ...
 
-class ZenFlowDType:
-    __members__: dict[str, ZenFlowDType]
-
-class ZenFlowOperand:
-    def __init__(
-        self, name: str, index: int, address: int, dtype: ZenFlowDType, strides: Sequence[int], /
-    ) -> None: ...
-
 class ZenFlowMember:
     def __init__(
         self,
-        sizes: Sequence[int],
-        operands: Sequence[ZenFlowOperand | None],
+        index: int,
+        operands: Sequence[_Named],
+        copy: _Named | None,
         has_master: bool,
         rounding_key: int | None,
         step_address: int,
@@ -95,13 +106,8 @@ class ZenFlowThreads:
 class ZenFlowInputs:
     def __init__(
         self,
-        lr: float,
-        beta1: float,
-        beta2: float,
-        eps: float,
-        weight_decay: float,
-        decoupled_decay: bool,
-        bias_correction: bool,
+        rule: int,
+        values: Sequence[float],
         maximize: bool,
         grad_scale: float = 1.0,
         found_inf: float = 0.0,
@@ -115,7 +121,7 @@ def zenflow_serve(
     address: int,
     threads: ZenFlowThreads,
     slots: Sequence[Sequence[Sequence[ZenFlowMember]]],
-    decoupled_decay: bool | None,
+    fixed_inputs: Mapping[str, float],
     /,
 ) -> None: ...
 def zenflow_fail(op: str, address: int, reason: str, /) -> None: ...
@@ -129,4 +135,4 @@ def zenflow_submit(
 ) -> None: ...
 def zenflow_wait(op: str, address: int, timeout_s: float, /) -> bool: ...
 def zenflow_request_exit(op: str, address: int, /) -> None: ...
-def zenflow_counts(op: str, address: int, /) -> tuple[int, int]: ...
+def zenflow_counts(op: str, address: int, /) -> tuple[int, int, bool]: ...

@@ -14,15 +14,9 @@ if importlib.util.find_spec(f"{__name__}._C") is None:
     )
 
 from . import compat, optim, swap, zenflow
-from ._optimizer_ops import register_optimizer_ops as _register_optimizer_ops
-from .optim._skips import register_watch_op as _register_watch_op
-from .optim._swapped_op import register_swapped_adam_op as _register_swapped_adam_op
-from .swap._ops import register_swap_ops as _register_swap_ops
+from ._registration import register_ops as _register_ops
 
 __all__ = ["compat", "optim", "swap", "zenflow"]
 __version__ = "0.1.0"
 
-_register_optimizer_ops()
-_register_swap_ops()
-_register_swapped_adam_op()
-_register_watch_op()
+_register_ops()

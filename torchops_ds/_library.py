@@ -1,6 +1,6 @@
 """Defines our ops in the `deepspeed` namespace, which DeepSpeed and vendors use too.
 
-See Note [Schemas are defined from Python] in csrc/registration/schemas.h.
+See Note [Schemas are defined from Python] in csrc/ops/entries/ops.h.
 """
 
 import functools
@@ -75,6 +75,7 @@ def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool 
 
 
 def register_on_every_device(name: str, kernel: Callable[..., Any]) -> None:
+    """Where it has none yet. The composite key serves MPS, XPU and whatever else there is."""
     for key in ("CPU", "CUDA", "PrivateUse1", _EXPLICIT):
         register(name, key, kernel)
 

@@ -34,8 +34,9 @@ def kernel_source(qualified_name: str, device: torch.device) -> str:
     return match[1] if match else ""
 
 
-def argument_names(op: Any) -> list[str]:
-    return [argument.name for argument in op._schema.arguments]
+def argument_defaults(op: Any) -> dict[str, Any]:
+    """Every argument, in order; None where it has no default."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
 
 
 def written_arguments(op: Any) -> list[tuple[int, str]]:
@@ -62,11 +63,10 @@ def storage_id(tensor: torch.Tensor) -> int:
     return tensor.untyped_storage()._cdata
 
 
-def example_values(sizes: Sequence[Any]) -> list[int] | None:
-    """The values that symbolic sizes have in the call being traced; None if data decides one."""
-    values: list[Any] = [
-        size.node.hint if isinstance(size, torch.SymInt) else size for size in sizes
-    ]
+def example_values(numbers: Sequence[Any]) -> list[Any] | None:
+    """The values that symbolic numbers have in the call being traced; None if data decides one."""
+    symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    values = [number.node.hint if isinstance(number, symbolic) else number for number in numbers]
     return None if None in values else values
 
 
@@ -144,6 +144,11 @@ def dtensor_like(param: Any, local: torch.Tensor) -> torch.Tensor:
     spec = param._spec
     described = spec.tensor_meta._replace(dtype=local.dtype)
     return DTensor(local, type(spec)(spec.mesh, spec.placements, described), requires_grad=False)
+
+
+def shard_of(dtensor: Any) -> torch.Tensor:
+    """The tensor itself, where `to_local` may give an alias."""
+    return dtensor._local_tensor
 
 
 def version(tensor: torch.Tensor) -> int:

@@ -17,13 +17,4 @@ inline std::vector<std::string> swap_schemas() {
   };
 }
 
-// fused_adam_, with the state of the parameters with these numbers in the token's files.
-inline std::string swapped_adam_schema() {
-  return "_swapped_adam_(Tensor(z!) token, int[] numbers, Tensor(a!)[] params, Tensor[] grads, "
-         "Tensor(d!)[] steps, Tensor lr, Tensor beta1, Tensor beta2, Tensor eps, "
-         "Tensor weight_decay, *, bool adam_w_mode=True, bool bias_correction=True, "
-         "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
-         "Tensor? grad_norm=None, float max_grad_norm=0., int[]? rounding_keys=None) -> ()";
-}
-
 }  // namespace torchops

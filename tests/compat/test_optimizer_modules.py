@@ -9,6 +9,7 @@ from torch import nn
 
 from tests.support.process import ROOT
 from torchops_ds._conformance import reference
+from torchops_ds._rules import RULES
 from torchops_ds.compat import cpu_adam, cpu_lion, fused_adam, fused_lamb, fused_lion
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -52,15 +53,16 @@ def test_deepspeeds_classes_follow_the_formulas(theirs, name, options, rule, cha
     optimizer = getattr(theirs, name)(
         params, lr=lr, betas=(H.beta1, H.beta2), weight_decay=H.weight_decay, **options
     )
-    exact = [(reference.exact(p), *[reference.exact(p).zero_()] * 2) for p in params]
+    count = len(RULES[rule.__name__].states)
+    exact = [(reference.exact(p), [reference.exact(p).zero_()] * count) for p in params]
     for step in range(1, 5):
         for index, param in enumerate(params):
             param.grad = torch.randn(param.shape)
-            p, m, v = exact[index]
+            p, states = exact[index]
             settings = dataclasses.replace(H, **changes)
-            exact[index] = rule(p, param.grad.double(), m, v, step, settings)[:3]
+            exact[index] = rule(p, param.grad.double(), states, step, settings)[:2]
         optimizer.step()
-    for param, (p, m, _) in zip(params, exact, strict=True):
+    for param, (p, (m, *_)) in zip(params, exact, strict=True):
         torch.testing.assert_close(
             [param, optimizer.state[param]["exp_avg"]], [p.float(), m.float()]
         )
@@ -68,14 +70,14 @@ def test_deepspeeds_classes_follow_the_formulas(theirs, name, options, rule, cha
 
 @pytest.mark.parametrize("dtypes", [(F32, F32), (F16, F32), (F16, F16), (BF16, F32), (BF16, BF16)])
 def test_cpu_adam_in_each_dtype_with_grad_mode_on(dtypes):
-    p, g, m, v = tensors = operands(*dtypes)
-    expected = reference.adam(*map(reference.exact, tensors), 3, H)
+    p, g, m, v = operands(*dtypes)
+    expected = reference.adam(p.double(), g.double(), [m.double(), v.double()], 3, H)
     assert cpu_adam.create_adam(ID, 1, 0, 0, 1, 0, 1, False) == 0
     assert (
         cpu_adam.adam_update(ID, torch.tensor(3.0), *NUMBERS, 1, p.requires_grad_(), g, m, v) == 0
     )
     assert p._version == 1
-    for got, wanted in zip((p, m, v), expected, strict=False):
+    for got, wanted in zip((p, m, v), [expected.param, *expected.states], strict=True):
         torch.testing.assert_close(got, wanted.to(got.dtype))
 
 
@@ -109,22 +111,27 @@ def test_the_scaled_updates_of_deepspeed_0_20(factor):
     p, g, m, v = operands()
     gradient, narrow = g.clone(), torch.empty(100, dtype=BF16)
     settings = dataclasses.replace(H, adam_w_mode=False)
-    expected = reference.adam(p.double(), g.double() * factor, m.double(), v.double(), 3, settings)
+    expected = reference.adam(
+        p.double(), g.double() * factor, [m.double(), v.double()], 3, settings
+    )
     cpu_adam.create_adam(ID, adamw_mode=False)
     with pytest.raises(ValueError, match=r"params_copy: expected shape \[100\]"):
         cpu_adam.adam_update_scaled_copy(ID, 3, *NUMBERS, True, p, g, m, v, factor, narrow[1:])
     cpu_adam.adam_update_scaled_copy(ID, 3, *NUMBERS, True, p, g, m, v, factor, narrow)
-    torch.testing.assert_close([p, m, v], [value.float() for value in expected[:3]])
+    torch.testing.assert_close(
+        [p, m, v], [value.float() for value in (expected.param, *expected.states)]
+    )
     assert torch.equal(narrow, p.bfloat16()) and torch.equal(g, gradient)
 
 
 def test_lamb_with_a_scaled_16_bit_gradient_and_a_copy(device):
     p, g, m, v = (tensor.to(device) for tensor in operands())
     g, narrow = (g * 8).half(), torch.empty_like(p, dtype=F16)
-    expected = reference.lamb(*map(reference.exact, (p, g / 8, m, v)), 2, H)
+    weight, grad, *states = map(reference.exact, (p, g / 8, m, v))
+    expected = reference.lamb(weight, grad, states, 2, H)
     numbers = (H.lr, H.beta1, H.beta2, 10, 0.01, H.eps, torch.tensor(8.0), 2, 1, True, 0.1)
     ratio = fused_lamb.lamb(p, narrow, m, v, g, *numbers)
-    assert ratio.item() == pytest.approx(expected.ratio, rel=1e-5)
+    assert ratio.item() == pytest.approx(expected.report, rel=1e-5)
     torch.testing.assert_close(p.cpu(), expected.param.float())
     assert torch.equal(narrow, p.half())
 

@@ -5,12 +5,13 @@ import dataclasses
 import torch
 from torch import bfloat16, float16, float32, float64
 
+from tests.support.steps import FUSED
 from torchops_ds._conformance import operand, optimizer_checks
 from torchops_ds._conformance.cases import Case, Dtypes
 
 THREADS, CHUNK = 256, 8192
 # How many tensors, and how many strided layouts, a launch can carry to the device.
-TENSORS_IN_SMALL_UPLOAD, TENSORS_IN_LARGE_UPLOAD, WALKS_IN_LARGE_UPLOAD = 46, 372, 42
+TENSORS_IN_SMALL_UPLOAD, TENSORS_IN_LARGE_UPLOAD, WALKS_IN_LARGE_UPLOAD = 42, 341, 36
 
 WIDTHS = {
     "32 bits": Case(),
@@ -19,7 +20,7 @@ WIDTHS = {
     "64 bits": Case(dtypes=[Dtypes(float64, float64, float64)]),
 }
 ALL_WIDTHS = [case.dtypes[0] for case in WIDTHS.values()]
-LIST_OPS = ["fused_adam_", "fused_lion_", "fused_lamb_", "grad_norm"]
+LIST_OPS = [*FUSED, "grad_norm"]
 
 
 def _around(*sizes):

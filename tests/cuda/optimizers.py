@@ -3,11 +3,7 @@
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
-
 from .limits import CHUNK
-
-OPTIMIZERS = [FusedAdam, FusedLion, FusedLamb]
 
 
 def with_all_widths(kind, device, offset=0, one_group=False, lr=0.1):

@@ -5,17 +5,20 @@ import re
 import pytest
 
 from tests.support.process import ROOT, run
+from torchops_ds._rules import RULES
 
-# How many operands each rule loads, and stores. The norm loads four packs of its one at once.
-ACCESSES = {
-    "Adam": (4, 3),
-    "AdamRollback": (4, 3),
-    "Lion": (3, 2),
-    "LambMoments": (4, 2),
-    "LambApply": (3, 1),
-    "GradSquares": (4, 0),
-    "FiniteProbe": (4, 0),
-}
+
+def accesses():
+    """For a pattern of each pass's symbol, how many operands it loads and stores."""
+    yield "GradSquares", (4, 0)  # four packs of its one at once
+    for rule in RULES.values():
+        name, states = rule.name.title().replace("_", ""), len(rule.states)
+        if rule.measure_op:
+            yield f"{name}7Measure", (2 + states, states)
+        yield f"{name}6Update", (1 + states, 1) if rule.measure_op else (2 + states, 1 + states)
+
+
+ACCESSES = dict(accesses())
 WIDTHS = 4
 SIXTEEN_BYTES = r"\.global(?:\.\w+)*\.(?:v4\.[bfu]32|v2\.[bfu]64)\s"
 

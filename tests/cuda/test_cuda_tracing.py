@@ -11,10 +11,11 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, arguments
+from tests.support.training import OPTIMIZERS
 from torchops_ds import _library
 from torchops_ds.optim import FusedAdam, _batch
 
-from .optimizers import OPTIMIZERS, with_all_widths
+from .optimizers import with_all_widths
 
 GPU = torch.device("cuda", 0)
 

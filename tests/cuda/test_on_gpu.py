@@ -11,10 +11,11 @@ from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
+from tests.support.training import OPTIMIZERS
 from torchops_ds.optim import FusedAdam
 
 from . import limits
-from .optimizers import OPTIMIZERS, everything, with_all_widths
+from .optimizers import everything, with_all_widths
 
 every_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 RATES = [0.2, 0.3, 0.05, 0.1, 0.15]

@@ -2,14 +2,16 @@
 
 import contextlib
 import io
+from unittest import mock
 
 import pytest
 import torch
 from torch import nn
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, SwappedAdam
+from tests.support.training import OPTIMIZERS
+from torchops_ds.optim import FusedAdam, FusedLamb, SwappedAdam
 
-each_optimizer = pytest.mark.parametrize("kind", [FusedAdam, FusedLion, FusedLamb])
+each_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 
 OPTIONS = {
     "plain": (torch.float32, {}),
@@ -118,6 +120,8 @@ def test_the_device_has_its_own_addresses_no_float64_and_counts_waits(toy):
     assert toy.run(misuse_the_device) == (1, 1)
 
 
+# Dynamo 2.16 prints the parameters for a guard, and torch prints through float64.
+@mock.patch.object(torch.nn.Parameter, "__repr__", object.__repr__)
 def scheduled(kind, device, compiled):
     model, optimizer = build(kind, device, max_grad_norm=0.1)
     scheduler = torch.optim.lr_scheduler.ExponentialLR(optimizer, 0.5)

@@ -13,8 +13,8 @@ TOY, NATIVE, OURS = "examples.toy_device", "examples.toy_device.native", "torcho
 )
 def test_a_cpp_kernel_wins(fresh_process, order):
     fresh_process.run(load, *order)
-    # Each kernel refuses in words of its own.
-    with pytest.raises(ValueError, match="expected a floating dtype"):
+    # Each kernel refuses in words of its own. The type of the vendor's error is torch's choice.
+    with pytest.raises((ValueError, RuntimeError), match="expected a floating dtype"):
         fresh_process.run(vendors.norm_of, [3, 4], "toy")
     with pytest.raises(ValueError, match="got int64"):
         fresh_process.run(vendors.norm_of, [3, 4], "cpu")

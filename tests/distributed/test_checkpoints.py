@@ -12,10 +12,10 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
+from tests.support.training import OPTIMIZERS
 from torchops_ds.optim import FusedAdam, SwappedAdam
 
 from .training import (
-    OPTIMIZERS,
     assert_close,
     assert_ranks_match,
     assert_same,

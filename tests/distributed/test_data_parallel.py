@@ -9,8 +9,9 @@ from torch.nn.parallel import DistributedDataParallel
 
 from torchops_ds.optim import FusedAdam, FusedLamb
 
-from . import training
-from .training import OPTIMIZERS, assert_ranks_match, make_model, make_optimizer, shard, train
+from . import trainingfrom tests.support.training import OPTIMIZERS
+
+from .training import assert_ranks_match, make_model, make_optimizer, shard, train
 
 STEPS = range(4)
 each_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)

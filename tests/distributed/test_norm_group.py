@@ -9,11 +9,11 @@ import pytest
 import torch
 import torch.distributed as dist
 
+from tests.support.training import OPTIMIZERS
 from torchops_ds.optim import FusedAdam, SwappedAdam
 
 from .training import (
     MAX_GRAD_NORM,
-    OPTIMIZERS,
     assert_close,
     loss_at,
     make_model,

@@ -8,11 +8,13 @@ import torch.distributed as dist
 from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distribute_tensor
 from torch.distributed.tensor.debug import CommDebugMode
 
+from tests.support.steps import follow
 from torchops_ds._conformance import reference
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
 
-from . import training
-from .training import OPTIMIZERS, assert_ranks_match, assert_same, make_optimizer, snapshot, whole
+from . import trainingfrom tests.support.training import OPTIMIZERS
+
+from .training import assert_ranks_match, assert_same, make_optimizer, snapshot, whole
 
 R, S0, S1, P = Replicate(), Shard(0), Shard(1), Partial()
 
@@ -119,18 +121,17 @@ def first_step(kind, layout):
     return [whole(param) for param in params]
 
 
-@pytest.mark.parametrize(
-    ("kind", "rule"),
-    [(FusedAdam, reference.adam), (FusedLion, reference.lion), (FusedLamb, reference.lamb)],
-)
-def test_a_sharded_step_follows_the_formula(case, kind, rule):
+@pytest.mark.parametrize("kind", [FusedAdam, FusedLion, FusedLamb])
+def test_a_sharded_step_follows_the_formula(case, kind):
     ranks, layout = case
     params = make_params(layout, torch.float64)
     give_grads(params, layout, 0)
     factor = reference.clip_factor(reference.norm(param.grad for param in params), 0.5)
     settings = reference.Hyperparameters(eps=1e-8)
     expected = [
-        rule(p.detach(), p.grad * factor, 0 * p.grad, 0 * p.grad, 1, settings).param.float()
+        follow(
+            kind._family.rules[0], p.detach(), p.grad * factor, [0 * p.grad] * 2, 1, settings
+        ).param.float()
         for p in params
     ]
     assert_ranks_match(ranks.run(first_step, kind, layout), expected)

@@ -9,9 +9,6 @@ from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import DTensor
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
-
-OPTIMIZERS = [FusedAdam, FusedLion, FusedLamb]
 MAX_GRAD_NORM = 0.05  # far below every norm met here, so that each step clips
 
 

@@ -6,6 +6,7 @@ import math
 import pytest
 import torch
 
+from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import (
     DTYPES,
     ENTRIES,
@@ -15,19 +16,20 @@ from tests.support.steps import (
     arguments,
     assert_all,
     assert_same_bits,
+    follow,
     take_step,
 )
 from torchops_ds._conformance import reference, suite
 from torchops_ds._conformance.reference import Hyperparameters, exact
 
-ADAM_AND_LION = [op for op in ENTRIES if "lamb" not in op]
+ADAM_AND_LION = [
+    op for op, rule in ENTRIES.items() if "exp_avg" in rule.states and "lamb" not in op
+]
 LIONS = [op for op in ENTRIES if "lion" in op]
 LAMBS = [op for op in ENTRIES if "lamb" in op]
 
 
-@pytest.mark.parametrize(
-    "op", [*ENTRIES, "adam_rollback", "grad_norm", "_lamb_moments_", "_lamb_apply_"]
-)
+@pytest.mark.parametrize("op", OPTIMIZER_OPS)
 def test_each_dtype_mix_option_size_and_layout(every_kernel, op):
     checks = suite.checks(op, every_kernel, suite.supported_dtypes(every_kernel))
     assert {check.topic for check in checks} >= {"dtypes", "options", "sizes", "layouts"}
@@ -40,18 +42,18 @@ def test_each_dtype_mix_option_size_and_layout(every_kernel, op):
 @pytest.mark.parametrize("op", ENTRIES)
 def test_fifty_steps_stay_with_the_reference(every_kernel, op, dtype):
     h, tensors = Hyperparameters(), Tensors.random([333, 5], every_kernel, dtype)
-    states = [(exact(p), exact(p) * 0, exact(p) * 0) for p in tensors.params]
+    states = [(exact(p), [exact(p) * 0] * 3) for p in tensors.params]
     for step in range(1, 51):
         tensors.grads = [torch.randn(p.shape).to(p) for p in tensors.params]
         take_step(op, tensors, h, step)
         states = [
-            ENTRIES[op].reference(p, exact(grad), m, v, step, h)[:3]
-            for (p, m, v), grad in zip(states, tensors.grads, strict=True)
+            follow(ENTRIES[op], p, exact(grad), old, step, h)[:2]
+            for (p, old), grad in zip(states, tensors.grads, strict=True)
         ]
     tolerance = 50 * torch.finfo(dtype).eps
-    actual = zip(tensors.params, tensors.exp_avgs, tensors.exp_avg_sqs, strict=True)
-    for ours, expected in zip(actual, states, strict=True):
-        torch.testing.assert_close([*map(exact, ours)], expected, rtol=tolerance, atol=tolerance)
+    for index, (weight, new) in enumerate(states):
+        ours = [exact(each[index]) for each in (tensors.params, *tensors.states()[: len(new)])]
+        torch.testing.assert_close(ours, [weight, *new], rtol=tolerance, atol=tolerance)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=str)
@@ -59,11 +61,12 @@ def test_fifty_steps_stay_with_the_reference(every_kernel, op, dtype):
 def test_each_of_twenty_16_bit_steps_is_the_rounded_reference(every_kernel, op, dtype):
     """Each starts from the stored values: two runs in 16 bits part ways at the first close tie."""
     h, tensors = Hyperparameters(eps=1e-2), Tensors.random([333], every_kernel, dtype)
-    stored = [tensors.params[0], tensors.exp_avgs[0], tensors.exp_avg_sqs[0]]
+    stored = [each[0] for each in (tensors.params, *tensors.states()[: len(ENTRIES[op].states)])]
     for step in range(1, 21):
         tensors.grads = [torch.randn(333).to(stored[0])]
-        p, m, v = map(exact, stored)
-        expected = ENTRIES[op].reference(p, exact(tensors.grads[0]), m, v, step, h)[:3]
+        p, *states = map(exact, stored)
+        result = follow(ENTRIES[op], p, exact(tensors.grads[0]), states, step, h)
+        expected = [result.param, *result.states]
         take_step(op, tensors, h, step)
         eps = torch.finfo(dtype).eps
         # LAMB takes its direction from the rounded moments.
@@ -129,7 +132,8 @@ def test_any_bfloat16_nan_reaches_its_weight(every_kernel, op, stochastic):
     patterns = torch.cat([torch.arange(0x7F81, 0x8000), torch.arange(-127, 0)])
     tensors.grads[0][:254] = patterns.to(torch.int16).view(torch.bfloat16).to(every_kernel)
     take_step(op, tensors, rounding_keys=[1] if stochastic else None)
-    assert tensors.params[0][:254].isnan().all() and tensors.exp_avgs[0][:254].isnan().all()
+    assert tensors.params[0][:254].isnan().all()
+    assert tensors.exp_avgs[0][:254].isnan().all() == bool(ENTRIES[op].states)
     assert not tensors.exp_avgs[0][254:].isnan().any()
 
 
@@ -181,8 +185,9 @@ def test_the_norm_of_many_equal_gradients_loses_no_precision(every_kernel):
 def test_written_tensors_get_new_versions(back_end, op):
     tensors = Tensors.ones([4], back_end)
     take_step(op, tensors)
+    count = len(ENTRIES[op].states)
     bumped = [tensor._version > 0 for tensor in tensors.all()]
-    assert bumped == [True, False, True, op not in LIONS, op in FUSED]
+    assert bumped == [True, False, count > 0, count > 1, op in FUSED, count > 2]
 
 
 @pytest.mark.parametrize("op", ENTRIES)
@@ -199,7 +204,7 @@ def test_a_negated_view_is_read_with_its_sign(back_end, op):
     tensors = Tensors.ones([4], back_end)
     tensors.grads[0] = torch._neg_view(-tensors.grads[0])
     take_step(op, tensors)
-    assert (tensors.exp_avgs[0] > 0).all()
+    assert (tensors.params[0] < 1).all()
 
 
 @pytest.mark.parametrize("op", FUSED)

@@ -3,7 +3,7 @@ import contextlib
 import pytest
 import torch
 
-from tests.support.training import REFERENCES
+from tests.support.training import OPTIMIZERS
 from torchops_ds.optim import SwappedAdam
 from torchops_ds.zenflow import AdamWorker
 
@@ -16,7 +16,7 @@ class PromptWorker(AdamWorker):
         self.wait()
 
 
-@pytest.fixture(params=[*REFERENCES, SwappedAdam, PromptWorker], ids=lambda kind: kind.__name__)
+@pytest.fixture(params=[*OPTIMIZERS, SwappedAdam, PromptWorker], ids=lambda kind: kind.__name__)
 def any_class(request, tmp_path):
     """Every optimizer class, as a function of FusedAdam's arguments."""
     with contextlib.ExitStack() as resources:

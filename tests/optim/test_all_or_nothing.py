@@ -16,6 +16,7 @@ from tests.support.training import (
     each_optimizer,
     ones,
     params_of,
+    rule_of,
     snapshot,
     through_a_file,
     train,
@@ -31,6 +32,14 @@ def _expanded(param, state, group):
     param.data = param.data[:1].expand(param.shape)
 
 
+def _last_state(spoil):
+    def fault(param, state, group):
+        *_, name = state
+        state[name] = spoil(state[name])
+
+    return fault
+
+
 FAULTS = {
     "freed parameter": lambda param, state, group: param.untyped_storage().resize_(0),
     "freed gradient": lambda param, state, group: param.grad.untyped_storage().resize_(0),
@@ -39,8 +48,8 @@ FAULTS = {
     "its own gradient": lambda param, state, group: setattr(param, "grad", param.detach()),
     "sparse gradient": lambda param, state, group: setattr(param, "grad", param.grad.to_sparse()),
     "integer step": lambda param, state, group: state.update(step=state["step"].long()),
-    "short moment": lambda param, state, group: state.update(exp_avg=state["exp_avg"][:2]),
-    "float64 moment": lambda param, state, group: state.update(exp_avg=state["exp_avg"].double()),
+    "short moment": _last_state(lambda x: x[:2]),
+    "float64 moment": _last_state(torch.Tensor.double),
     "listed twice": lambda param, state, group: group["params"].append(param),
     "negative lr": lambda param, state, group: group.update(lr=-1),
     "tensor lr": lambda param, state, group: group.update(lr=torch.tensor(-1.0)),
@@ -140,7 +149,7 @@ def test_ctrl_c_at_any_line_of_a_load(any_class):
         }
 
     def checkpoint(value):
-        state = dict.fromkeys(optimizer._moment_names, torch.full((5,), value))
+        state = dict.fromkeys(rule_of(optimizer).states, torch.full((5,), value))
         group = {**optimizer.state_dict()["param_groups"][0], "lr": value}
         optimizer.load_state_dict({"state": {0: {"step": value, **state}}, "param_groups": [group]})
         return through_a_file(optimizer)

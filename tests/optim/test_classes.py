@@ -3,7 +3,6 @@
 # ruff: noqa: E501  (expecttest writes the messages)
 
 import copy
-import dataclasses
 import doctest
 import pickle
 import sys
@@ -12,49 +11,58 @@ import pytest
 import torch
 from expecttest import assert_expected_inline
 
-from tests.support.steps import assert_all, assert_same_bits
+from tests.support.steps import assert_all, assert_same_bits, follow
 from tests.support.training import (
-    REFERENCES,
+    CLASSES,
+    OPTIMIZERS,
+    MomentumSGD,
     build,
     each_mode,
     each_optimizer,
     ones,
     params_of,
+    rule_of,
     snapshot,
     train,
 )
 from torchops_ds._conformance.reference import Hyperparameters, exact
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedSGD
 
 
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        (FusedAdam, {}),
+        *((make, {}) for make in OPTIMIZERS),
+        (FusedSGD, {}),
+        (MomentumSGD, {"dampening": 0.3}),
+        (MomentumSGD, {"nesterov": True}),
         (FusedAdam, {"adam_w_mode": False, "bias_correction": False, "eps": 0.1}),
-        (FusedLion, {}),
-        (FusedLamb, {}),
         (FusedLamb, {"eps_inside_sqrt": True, "eps": 0.1, "bias_correction": False}),
         (FusedLamb, {"max_coeff": 0.3, "min_coeff": 0.25}),
     ],
 )
 def test_each_group_follows_the_reference(back_end, make, options):
-    optimizer = build(make, "float32", back_end, betas=(0.8, 0.95), **options)
-    params = params_of(optimizer)
-    h = Hyperparameters(**{"beta1": 0.8, "beta2": 0.95, "eps": 1e-8, **options})
-    settings = [h] * 2 + [dataclasses.replace(h, lr=0.03, weight_decay=0)] * 2
-    results = [(exact(p), exact(p) * 0, exact(p) * 0) for p in params]
+    optimizer = build(make, "float32", back_end, **options)
+    params, rule = params_of(optimizer), rule_of(optimizer)
+    settings = [
+        Hyperparameters(**{each.name: each.read(group) for each in rule.inputs})
+        for group in optimizer.param_groups
+        for _ in group["params"]
+    ]
+    assert {**vars(settings[0]), **options} == vars(settings[0])
+    assert [(h.lr, h.weight_decay) for h in settings[1:3]] == [(0.01, 0.1), (0.03, 0)]
+    results = [(exact(p), [exact(p) * 0] * 3) for p in params]
     for step in range(1, 11):
         train(optimizer, [step])
         results = [
-            REFERENCES[make](old[0], exact(param.grad), old[1], old[2], step, setting)
+            follow(rule, old[0], exact(param.grad), old[1], step, setting)
             for old, param, setting in zip(results, params, settings, strict=True)
         ]
     for param, result in zip(params, results, strict=True):
-        ours = [exact(param), exact(optimizer.state[param]["exp_avg"])]
+        ours = [exact(param), [exact(optimizer.state[param][name]) for name in rule.states]]
         torch.testing.assert_close(ours, result[:2], rtol=1e-5, atol=1e-6)
     if make is FusedLamb:
-        assert optimizer.get_lamb_coeffs() == pytest.approx([r.ratio for r in results], rel=1e-5)
+        assert optimizer.get_lamb_coeffs() == pytest.approx([r.report for r in results], rel=1e-5)
 
 
 @pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
@@ -159,12 +167,13 @@ def test_replaced_data_and_state_are_followed(device, make):
     ours, theirs = (train(build(make, "float32", device), [0]) for _ in range(2))
     for optimizer, replace in ((ours, True), (theirs, False)):
         first, second = params_of(optimizer)[:2]
+        name = rule_of(optimizer).states[0]
         if replace:
             first.data = first.data * 2
-            optimizer.state[second]["exp_avg"] = torch.zeros_like(second)
+            optimizer.state[second][name] = torch.zeros_like(second)
         else:
             first.data *= 2
-            optimizer.state[second]["exp_avg"].zero_()
+            optimizer.state[second][name].zero_()
     assert_same_bits(snapshot(train(ours, [1])), snapshot(train(theirs, [1])))
 
 
@@ -185,7 +194,8 @@ def test_what_the_constructors_refuse():
 
     groups = [{"params": ones("cpu")}, {"params": ones("cpu"), "max_grad_norm": 2}]
     messages = [
-        refusal(FusedAdam, amsgrad=True),
+        refusal(FusedSGD, nesterov=True),
+        refusal(FusedSGD, momentum=-1),
         refusal(FusedLamb, amsgrad=True),
         refusal(FusedLion, torch.complex64),
         refusal(FusedAdam, params=[torch.eye(2).to_sparse().requires_grad_()]),
@@ -209,8 +219,9 @@ def test_what_the_constructors_refuse():
     assert_expected_inline(
         "\n".join(messages),
         """\
-FusedAdam: amsgrad: expected False (AMSGrad is not implemented), got True
-FusedLamb: amsgrad: expected False (AMSGrad is not implemented), got True
+FusedSGD: nesterov: expected a momentum and no dampening beside it, got momentum=0 and dampening=0
+FusedSGD: momentum: expected a finite number >= 0, got -1
+FusedLamb: amsgrad: expected False (LAMB has no AMSGrad), got True
 FusedLion: params[0]: expected float32, bfloat16, float16 or float64, got complex64
 FusedAdam: params[0]: expected a dense tensor, got sparse_coo
 FusedAdam: bias_correction: expected True or False, got (0.9, 0.95)
@@ -240,7 +251,7 @@ def test_a_sparse_embedding_is_refused_by_name(device, make):
         make(embedding.parameters()).step()
 
 
-@each_optimizer
-def test_the_docstring_example(make):
-    outcome = doctest.testmod(sys.modules[make.__module__])
+def test_the_docstring_examples():
+    assert all(">>>" in make.__doc__ for make in CLASSES)
+    outcome = doctest.testmod(sys.modules[FusedAdam.__module__])
     assert outcome.attempted > 0 and outcome.failed == 0

@@ -17,6 +17,7 @@ from tests.support.training import (
     ones,
     parameters,
     params_of,
+    rule_of,
     snapshot,
     through_a_file,
     train,
@@ -71,8 +72,9 @@ def test_kept_masters_accumulate_small_steps(device, any_class):
     assert optimizer.state_dict()["param_groups"][0].keys() == saved["param_groups"][0].keys()
     for _ in range(100):
         optimizer.step()
-    lamb = hasattr(optimizer, "get_lamb_coeffs")  # its step is shorter by the bias correction
-    assert ((param < 1) if lamb else (param == 0.98828125)).all()
+    master = optimizer.state[param]["master_param"]
+    assert (master < 1 - 1e-3).all() and (param == master.bfloat16()).all()
+    assert rule_of(optimizer).name != "adam" or (param == 0.98828125).all()
 
 
 @each_optimizer
@@ -103,7 +105,7 @@ def test_an_ordinary_resume_is_quiet_and_exact(device, make, mode, keep_options)
 def test_keys_that_became_strings(device, any_class, text_in_groups):
     # Nothing is stepped, so that no worker has to start.
     saved = build(any_class, "float32", device).state_dict()
-    names = build(any_class, "float32", device)._moment_names
+    names = rule_of(build(any_class, "float32", device)).states
     states = [
         {"step": torch.tensor(7.0), **dict.fromkeys(names, p.detach())} for p in parameters(device)
     ]
@@ -143,7 +145,7 @@ def test_masters_that_were_given_outlast_a_checkpoint_without_any(device, any_cl
     weights = model.state_dict()
     optimizer = any_class(model.bfloat16().parameters(), keep_options=True, **WANTED)
     optimizer.set_master_weights(model, weights)
-    state = {"step": 3, **dict.fromkeys(optimizer._moment_names, torch.ones(1, 3))}
+    state = {"step": 3, **dict.fromkeys(rule_of(optimizer).states, torch.ones(1, 3))}
     optimizer.load_state_dict({"state": {0: state}, "param_groups": [{"params": [0]}]})
     assert optimizer.state[model.weight]["step"] == 3
     assert_same_bits(optimizer.fp32_state_dict(model), weights)

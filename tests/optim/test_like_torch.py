@@ -1,4 +1,4 @@
-"""FusedAdam against torch.optim, and all three classes on the inputs of torch's own tests."""
+"""Our classes against torch.optim's, and on the inputs of torch's own tests."""
 
 import copy
 
@@ -6,9 +6,21 @@ import pytest
 import torch
 
 from tests.support.steps import assert_same_bits
-from tests.support.training import each_optimizer, parameters, snapshot, train
-from torchops_ds.optim import FusedAdam, FusedLion
+from tests.support.training import (
+    LIKE_TORCH,
+    accepted,
+    each_optimizer,
+    parameters,
+    params_of,
+    snapshot,
+    through_a_file,
+    torchs_class,
+    train,
+    two_groups,
+)
+from torchops_ds.optim import FusedAdam, FusedSGD
 
+each_like_torch = pytest.mark.parametrize("make", LIKE_TORCH, ids=lambda make: make.__name__)
 TORCH_CLASSES = pytest.mark.parametrize("theirs", [torch.optim.AdamW, torch.optim.Adam])
 
 
@@ -66,27 +78,70 @@ def torch_entry(theirs):
 
 
 def torch_configurations(theirs):
-    """Those of torch's test inputs that we offer; we are always what it calls capturable."""
+    """Torch's test inputs; we are always what it calls capturable."""
     for case in torch_entry(theirs).optim_inputs_func(device="cuda"):  # the CPU's, and more
-        if not case.kwargs.pop("amsgrad", False):
-            yield {key: value for key, value in case.kwargs.items() if key != "capturable"}
+        yield {key: value for key, value in case.kwargs.items() if key != "capturable"}
 
 
-@TORCH_CLASSES
-def test_torchs_configurations_give_torchs_values(device, theirs):
+def assert_like_torch(ours, theirs):
+    """Only we count SGD's steps."""
+    for mine, expected in zip(snapshot(ours), snapshot(theirs), strict=True):
+        assert mine.keys() | {"step"} == expected.keys() | {"step"}
+        torch.testing.assert_close({k: mine[k] for k in expected}, expected, check_device=False)
+
+
+@pytest.mark.parametrize("make", [make for make in LIKE_TORCH if make.__name__.startswith("Fused")])
+def test_torchs_configurations_give_torchs_values(back_end, make):
+    theirs = torchs_class(make).func
     configurations = list(torch_configurations(theirs))
     assert len(configurations) >= 4
     for options in configurations:
-        expected = theirs(parameters(device), **copy.deepcopy(options), foreach=False)
+        expected = theirs(parameters(back_end), **copy.deepcopy(options), foreach=False)
         options = {"weight_decay": expected.defaults["weight_decay"], **options}
-        ours = FusedAdam(parameters(device), adam_w_mode=theirs is torch.optim.AdamW, **options)
-        results = (snapshot(train(optimizer, range(7))) for optimizer in (ours, expected))
-        torch.testing.assert_close(*results, check_device=False)
+        ours = make(parameters(back_end), **options)
+        assert_like_torch(train(ours, range(7)), train(expected, range(7)))
+
+
+@each_like_torch
+@pytest.mark.parametrize("to_torch", [False, True])
+def test_checkpoints_go_to_torchs_class_and_back(device, make, to_torch):
+    ours, theirs = (kind(two_groups(parameters(device))) for kind in (make, torchs_class(make)))
+    source, target = (ours, theirs) if to_torch else (theirs, ours)
+    for param in params_of(source)[:3]:  # the last has no gradient yet
+        param.grad = param.detach().sin()
+    for _ in range(2):
+        source.step()
+    for param, value in zip(params_of(target), params_of(source), strict=True):
+        param.data.copy_(value)
+    target.load_state_dict(through_a_file(source))
+    for optimizer in (ours, theirs):
+        train(optimizer, range(3))
+    if isinstance(ours, FusedSGD):
+        for state in theirs.state.values():
+            state.pop("step", None)  # torch keeps it, and does not count on
+    assert_like_torch(ours, theirs)
+
+
+def test_a_momentum_that_comes_and_goes(device):
+    ours, theirs = (kind(parameters(device), 0.1, 0, 0.5) for kind in (FusedSGD, torch.optim.SGD))
+    for seed, momentum in enumerate([0, 0, 0.9, 0.9, 0, 0.5]):
+        for optimizer in (ours, theirs):
+            optimizer.param_groups[0]["momentum"] = momentum
+            train(optimizer, [seed])
+        ours.load_state_dict(through_a_file(ours))
+        assert_like_torch(ours, theirs)
+
+
+def test_a_momentum_buffer_of_none_has_not_begun(device):
+    ours, theirs = (kind(parameters(device), 0.1, 0.9, 0.5) for kind in (FusedSGD, torch.optim.SGD))
+    ours.load_state_dict({**theirs.state_dict(), "state": {0: {"momentum_buffer": None}}})
+    assert_like_torch(train(ours, range(2)), train(theirs, range(2)))
 
 
 @each_optimizer
 def test_torchs_configurations_descend_and_resume(device, make):
     for options in torch_configurations(torch.optim.AdamW):
+        options = accepted(make, **{k: v for k, v in options.items() if k != "amsgrad"})
         params, sign = parameters(device), -1 if options.get("maximize") else 1
         optimizer, losses = make(params, **options), []
         for _ in range(5):
@@ -114,7 +169,7 @@ def test_torchs_bad_inputs_are_refused(device, make):
         if (
             tensors
             or options & {"foreach", "fused", "capturable"}
-            or (make is FusedLion and "eps" in options)
+            or options != accepted(make, **given.kwargs).keys()
         ):
             continue
         assert case.error_on == OptimizerErrorEnum.CONSTRUCTION_ERROR
@@ -122,4 +177,4 @@ def test_torchs_bad_inputs_are_refused(device, make):
         with expect(case.error_type):
             make(parameters(device) if given.params is None else given.params, **given.kwargs)
         refused += 1
-    assert refused >= 6
+    assert refused >= 4

@@ -20,7 +20,7 @@ from tests.support.training import (
     train,
     two_groups,
 )
-from torchops_ds.optim import FusedAdam, FusedLion
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
 
 
 def resumed_as(make, optimizer):
@@ -115,7 +115,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
 
     messages = [
         refusal(lambda saved: saved["param_groups"][1].update(format_version=2)),
-        refusal(lambda saved: saved["param_groups"][1].update(amsgrad=True)),
+        refusal(lambda saved: saved["param_groups"][1].update(amsgrad=0.5)),
         refusal(lambda saved: saved["param_groups"].pop()),
         refusal(lambda saved: saved["param_groups"][1]["params"].pop()),
         refusal(lambda saved: saved["state"][2].update(exp_avg=torch.ones(2))),
@@ -127,17 +127,17 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
         "\n".join(messages),
         """\
 FusedAdam: format_version: expected at most 1 (upgrade torchops_ds to load this), got 2
-FusedAdam: amsgrad: expected False (AMSGrad is not implemented), got True
+FusedAdam: amsgrad: expected True or False, got 0.5
 FusedAdam: state_dict['param_groups']: expected 2 groups, got 1
 FusedAdam: state_dict['param_groups'][1]: expected 2 parameters, got 1
 FusedAdam: state_dict['state'][2]['exp_avg']: expected shape [3] (like its parameter), got [2]
-FusedAdam: state_dict['state'][3]['step']: expected a finite number >= 0, got -1.0
+FusedAdam: state_dict['state'][3]['step']: expected a finite number >= 0, in float32, got -1.0
 FusedAdam: state_dict['state'][0]: expected the keys ['step', 'exp_avg', 'exp_avg_sq'], got ['step', 'exp_avg']
 FusedAdam: state_dict: expected an optimizer's, with the keys 'state' and 'param_groups', got ['param_groups']""",
     )
 
 
-@each_optimizer
+@pytest.mark.parametrize("make", [FusedAdam, FusedLion, FusedLamb])
 @each_mode
 def test_format_1_still_resumes(make, mode):
     """The file holds what the first release stored after three steps, and had after six."""

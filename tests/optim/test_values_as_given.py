@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from tests.support.steps import ENTRIES, PLAIN, Tensors, assert_same_bits, take_step
 from tests.support.training import (
+    accepted,
     each_optimizer,
     ones,
     parameters,
@@ -53,7 +54,7 @@ TORCHS = {"fused": True, "foreach": None, "capturable": True, "differentiable": 
 
 
 def assert_trains_as_usual(optimizer, make, device):
-    usual = make(parameters(device), **USUAL)
+    usual = make(parameters(device), **accepted(make, **USUAL))
     assert_same_bits(snapshot(train(optimizer, [0, 1])), snapshot(train(usual, [0, 1])))
     groups = through_a_file(optimizer)["param_groups"]
     assert_plain(groups)
@@ -61,18 +62,21 @@ def assert_trains_as_usual(optimizer, make, device):
 
 
 def test_in_the_constructor(device, any_class):
-    assert_trains_as_usual(any_class(parameters(device), **UNUSUAL, **TORCHS), any_class, device)
+    assert_trains_as_usual(
+        any_class(parameters(device), **accepted(any_class, **UNUSUAL), **TORCHS), any_class, device
+    )
 
 
 @each_optimizer
 @pytest.mark.parametrize("way", ["add_param_group", "edit", "load"])
 def test_in_a_group(device, make, way):
-    optimizer = make([{"params": parameters(device), **(UNUSUAL if "add" in way else {})}])
+    unusual = accepted(make, **UNUSUAL)
+    optimizer = make([{"params": parameters(device), **(unusual if "add" in way else {})}])
     if way == "edit":
-        optimizer.param_groups[0].update(UNUSUAL)
+        optimizer.param_groups[0].update(unusual)
     elif way == "load":
         saved = optimizer.state_dict()
-        saved["param_groups"][0].update(UNUSUAL)
+        saved["param_groups"][0].update(unusual)
         optimizer.load_state_dict(saved)
     assert_trains_as_usual(optimizer, make, device)
 
@@ -84,7 +88,7 @@ def test_from_a_config_library(make):
     text = "{lr: 0.5, betas: [0, 0.5], weight_decay: 1, state_dtype: bf16, max_grad_norm: null}"
     config = {**USUAL, **OmegaConf.create(text)}
     assert not isinstance(config["betas"], list)
-    assert_trains_as_usual(make(parameters("cpu"), **config), make, "cpu")
+    assert_trains_as_usual(make(parameters("cpu"), **accepted(make, **config)), make, "cpu")
 
 
 @each_optimizer
@@ -94,7 +98,9 @@ def test_tensors_serve_as_numbers(device, make):
         {"lr": torch.tensor([0.5], device=device), "betas": (0, torch.tensor(0.5))},
         {"lr": 0.5, "betas": torch.tensor([0, 0.5])},
     ]
-    first, *others = (snapshot(train(make(parameters(device), **v), [0, 1])) for v in variants)
+    first, *others = (
+        snapshot(train(make(parameters(device), **accepted(make, **v)), [0, 1])) for v in variants
+    )
     assert_same_bits(others, [first] * 2)
 
 
@@ -177,7 +183,7 @@ def test_that_miss_in_every_op(back_end, op):
     tensors = Tensors.ones([5], back_end)
     tensors.params[0].zero_()
     take_step(op, tensors, type(PLAIN)(**{**vars(PLAIN), "lr": -5.6e-21}))
-    assert not tensors.params[0].any() and tensors.exp_avgs[0].all()
+    assert not tensors.params[0].any() and tensors.exp_avgs[0].all() == bool(ENTRIES[op].states)
 
 
 @each_optimizer

@@ -1,6 +1,6 @@
 // One step of the CPU kernels as a filter, for architectures that have no torch here.
 //
-//   step_filter INSTRUCTION_SET RULE COUNT HAS_MASTER STOCHASTIC DTYPE_OF_EACH_ROLE...
+//   step_filter INSTRUCTION_SET RULE COUNT HAS_MASTER STOCHASTIC DTYPE_OF_EACH_ROLE... INPUT...
 //
 // Reads the arrays of the roles that are present from stdin, and writes them back to stdout.
 #include <cstdio>
@@ -19,7 +19,6 @@ struct OneThread final : cpu::Threads {
 
 int main(int, char** words) {
   cpu::use_instruction_set(words[1]);
-  const std::string rule = words[2];
   Slot slot{.numel = std::stoll(words[3])};
   slot.format.has_master = std::stoi(words[4]);
   slot.format.stochastic = std::stoi(words[5]);
@@ -32,20 +31,14 @@ int main(int, char** words) {
     if (std::fread(array.data(), 1, array.size(), stdin) != array.size()) return 1;
   }
 
-  // As in test_other_cpus.py.
-  const StepInputs inputs{.lr = {0.01},
-                          .beta1 = {0.9},
-                          .beta2 = {0.99},
-                          .eps = {1e-6},
-                          .weight_decay = {0.1},
-                          .min_coeff = 0.01,
-                          .max_coeff = 10};
+  StepInputs inputs{.rule = rule_named(words[2])};
+  for (int i = 0; i < declaration(inputs.rule).input_count(); ++i) {
+    inputs.inputs[i] = {std::stod(words[6 + kRoleCount + i])};
+  }
   OneThread threads;
   cpu::CpuBackend backend(threads);
   const Batch batch{{slot}};
-  float ratio;
-  if (rule == "fused_adam_") backend.adam(batch, inputs);
-  if (rule == "fused_lion_") backend.lion(batch, inputs);
-  if (rule == "fused_lamb_") backend.lamb(batch, inputs, {&ratio, DType::kFloat32});
+  float report;
+  backend.step(batch, inputs, Part::kWhole, {}, {&report, DType::kFloat32});
   for (const std::vector<char>& array : arrays) std::fwrite(array.data(), 1, array.size(), stdout);
 }

@@ -13,7 +13,7 @@ import torch
 from build_support import toolchain
 from build_support.ninja_file import NinjaFile
 from tests.support.process import run
-from tests.support.steps import FUSED, Tensors, take_step
+from tests.support.steps import ENTRIES, FUSED, Tensors, take_step
 from torchops_ds._conformance.reference import Hyperparameters
 
 pytestmark = pytest.mark.slow
@@ -31,7 +31,13 @@ def tool(name):
 @pytest.fixture(scope="module")
 def step_filter(tmp_path_factory):
     compiler, plan = tool(f"{OTHER}-linux-gnu-g++"), NinjaFile(tmp_path_factory.mktemp(OTHER))
-    command = [compiler, *toolchain.CXX_FLAGS, *toolchain.torch_flags(), "-Werror"]
+    command = [
+        compiler,
+        *toolchain.CXX_FLAGS,
+        *toolchain.include_flags(),
+        *toolchain.torch_flags(),
+        "-Werror",
+    ]
     sources = [Path(__file__).with_name("step_filter.cpp"), *toolchain.sources("ops/cpu/*.cpp")]
     objects = [plan.compile(source, command) for source in sources]
     objects += [
@@ -55,16 +61,17 @@ def test_the_other_architecture_gives_the_same_bits(step_filter, op, instruction
         tensors = Tensors.random(
             [COUNT], "cpu", dtype, torch.float32 if mode == "masters" else None
         )
-        param, grad, exp_avg, exp_avg_sq, _ = tensors.all()
-        exp_avg.normal_(), exp_avg_sq.uniform_()
+        param, grad, exp_avg, exp_avg_sq, _, third = tensors.all()
+        exp_avg.uniform_(), exp_avg_sq.uniform_()
         master = param.float() if mode == "masters" else None
-        roles = [param, grad, exp_avg, exp_avg_sq, None]
+        roles = [param, grad, exp_avg, exp_avg_sq, third, None]
         if master is not None:
             roles[0], roles[-1] = master, param
 
         flags = [COUNT, int(mode == "masters"), int(mode == "stochastic")]
         flags += [DTYPE_CODES[getattr(tensor, "dtype", None)] for tensor in roles]
-        command = [*step_filter, instruction_set, op, *map(str, flags)]
+        flags += [float(getattr(Hyperparameters(), each.name)) for each in ENTRIES[op].inputs]
+        command = [*step_filter, instruction_set, ENTRIES[op].name, *map(str, flags)]
         theirs = subprocess.run(command, input=raw(roles), capture_output=True, check=True).stdout
         options = {"masters": {"master_params": [master]}, "stochastic": {"rounding_keys": [0]}}
         take_step(op, tensors, Hyperparameters(), **options.get(mode, {}))

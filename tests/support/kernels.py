@@ -12,10 +12,11 @@ import pytest
 import torch
 
 from torchops_ds import _C
+from torchops_ds._rules import COMPUTING_OPS
 from torchops_ds.portable.kernels import portable_kernel
 
 ONLY_DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE")
-OPTIMIZER_OPS = [schema.partition("(")[0] for schema in _C.optimizer_schemas()]
+OPTIMIZER_OPS = COMPUTING_OPS
 INSTRUCTION_SETS = _C.supported_instruction_sets()
 
 _GPUS = ["cuda"] if torch.cuda.is_available() else []

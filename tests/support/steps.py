@@ -2,8 +2,6 @@
 
 import contextlib
 import dataclasses
-from collections.abc import Callable
-from typing import NamedTuple
 
 import pytest
 import torch
@@ -11,6 +9,7 @@ import torch
 from torchops_ds import _library
 from torchops_ds._conformance import reference
 from torchops_ds._conformance.reference import Hyperparameters
+from torchops_ds._rules import OPS
 from torchops_ds._torch_internals import INDUCTOR_MISPLACES_VIEWS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -19,30 +18,33 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0)
 
 
-class Entry(NamedTuple):
-    reference: Callable
-    takes_lists: bool
+ENTRIES = {name: op.rule for name, op in OPS.items() if op.action == "step" and op.rule.op}
+"""Each op that takes a step forward, and its rule."""
+FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
 
 
-ENTRIES = {
-    "fused_adam_": Entry(reference.adam, True),
-    "fused_lion_": Entry(reference.lion, True),
-    "fused_lamb_": Entry(reference.lamb, True),
-    "multi_tensor_adam": Entry(reference.adam, True),
-    "multi_tensor_lion": Entry(reference.lion, True),
-    "lamb": Entry(reference.lamb, False),
-    "adam_update": Entry(reference.adam, False),
-}
-FUSED = [op for op in ENTRIES if op.startswith("fused")]
+def follow(rule, weight, grad, states, step, h):
+    """The reference's step. Of `states` it takes as many as the rule has."""
+    return getattr(reference, rule.name)(weight, grad, states[: len(rule.states)], step, h)
 
 
 @dataclasses.dataclass
 class Tensors:
+    """A rule's states are `exp_avgs`, `exp_avg_sqs` and `thirds`, whatever it calls them."""
+
     params: list
     grads: list
     exp_avgs: list
     exp_avg_sqs: list
     steps: list
+    thirds: list = None
+
+    def __post_init__(self):
+        if self.thirds is None:
+            self.thirds = [torch.zeros_like(tensor) for tensor in self.exp_avg_sqs]
+
+    def states(self):
+        return [self.exp_avgs, self.exp_avg_sqs, self.thirds]
 
     @classmethod
     def fresh(cls, params, grads, state_dtype=None):
@@ -72,25 +74,28 @@ class Tensors:
 
 def arguments(op, tensors, h=PLAIN, step=1, index=0, **options):
     """Keyword arguments for `op`. One that takes single tensors gets those at `index`."""
-    values = {**vars(tensors), **dataclasses.asdict(h), "step": step, "chunk_size": 65536}
-    values.update(adamw_mode=h.adam_w_mode, eps_mode=int(not h.eps_inside_sqrt))
-    names = [argument.name for argument in _library.overload(op)._schema.arguments]
-    if "step" not in names:
-        for name in ("lr", "beta1", "beta2", "eps", "weight_decay"):
-            values[name] = torch.ones((), dtype=torch.float64, device="cpu") * values[name]
-    if "noop_flag" in names:
-        values["noop_flag"] = torch.zeros(1, dtype=torch.int32)
-    if "grad" in names:
-        p, grad, exp_avg, exp_avg_sq, _ = (each[index] for each in tensors.lists())
-        values.update(p=p, param=p, grad=grad, exp_avg=exp_avg, exp_avg_sq=exp_avg_sq)
-        values.update(p_copy=torch.empty(0), grad_scale=1.0)
-    return {**{name: values[name] for name in names if name in values}, **options}
+    rule, meanings = OPS[op].rule, OPS[op].meanings
+    values = {"params": tensors.params, "grads": tensors.grads, "steps": tensors.steps}
+    values.update(
+        zip([f"{name}s" for name in rule.states] if rule else [], tensors.states(), strict=False)
+    )
+    if "grads" not in meanings:
+        values = {name: each[index] for name, each in values.items()}
+        values.update(copies=torch.empty(0), grad_scale=1.0)
+    values.update(step=step, chunk_size=65536)
+    for declared in rule.inputs if rule else ():
+        values[declared.name] = value = getattr(h, declared.name)
+        values[f"!{declared.name}"] = int(not value)
+        if declared.kind == "scalar" and "step" not in meanings:
+            values[declared.name] = torch.ones((), dtype=torch.float64, device="cpu") * value
+    if "noop_flag" in meanings:
+        values["found_inf"] = torch.zeros(1, dtype=torch.int32)
+    return {**{name: values[m] for name, m in meanings.items() if m in values}, **options}
 
 
 def take_step(op, tensors, h=PLAIN, step=1, **options):
     """`step` is for the ops that keep no count."""
-    lists = op in ENTRIES and ENTRIES[op].takes_lists
-    for index in range(1 if lists else len(tensors.params)):
+    for index in range(1 if "grads" in OPS[op].meanings else len(tensors.params)):
         _library.overload(op)(**arguments(op, tensors, h, step, index, **options))
 
 

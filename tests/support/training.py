@@ -1,14 +1,43 @@
 """One table of the optimizer classes, and small things to train with them."""
 
+import functools
+import inspect
 import io
 
 import pytest
 import torch
 
-from torchops_ds._conformance import reference
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds import optim
+from torchops_ds._rules import RULES
 
-REFERENCES = {FusedAdam: reference.adam, FusedLion: reference.lion, FusedLamb: reference.lamb}
+
+class Amsgrad(optim.FusedAdam):
+    def __init__(self, params, *arguments, **options):
+        super().__init__(params, *arguments, **{"amsgrad": True, **options})
+
+
+class MomentumSGD(optim.FusedSGD):
+    def __init__(self, params, *arguments, **options):
+        super().__init__(params, *arguments, **{"momentum": 0.8, **options})
+
+
+CLASSES = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
+OPTIMIZERS = [*(make for make in CLASSES if make is not optim.FusedSGD), Amsgrad, MomentumSGD]
+"""One for each rule that keeps state."""
+
+
+def torchs_class(make):
+    """The one with the same formula, and its options for that; None if torch has none."""
+    name = next(kind for kind in make.__mro__ if kind in CLASSES).__name__.removeprefix("Fused")
+    theirs = getattr(torch.optim, "AdamW" if name == "Adam" else name, None)
+    if theirs is None:
+        return None
+    keywords, defaults = inspect.signature(theirs).parameters, make([torch.ones(1)]).defaults
+    return functools.partial(theirs, **{k: v for k, v in defaults.items() if k in keywords})
+
+
+LIKE_TORCH = [make for make in [*OPTIMIZERS, optim.FusedSGD] if torchs_class(make)]
+
 MODES = {
     "float32": (torch.float32, {}),
     "float16": (torch.float16, {}),
@@ -18,7 +47,7 @@ MODES = {
 }
 """The parameters' dtype, and the optimizer's options."""
 
-each_optimizer = pytest.mark.parametrize("make", REFERENCES, ids=lambda make: make.__name__)
+each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS, ids=lambda make: make.__name__)
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 
@@ -44,6 +73,17 @@ def two_groups(params):
 def build(make, mode, device, **options):
     dtype, mode_options = MODES[mode]
     return make(two_groups(parameters(device, dtype)), lr=0.01, **{**mode_options, **options})
+
+
+def rule_of(optimizer):
+    return optimizer._family.rule_of(optimizer.param_groups[0])
+
+
+def accepted(make, **options):
+    """Without the hyperparameters that only other rules have."""
+    known = make([torch.ones(1)]).defaults
+    others = {each.key for rule in RULES.values() for each in rule.inputs} - known.keys()
+    return {name: value for name, value in options.items() if name not in others}
 
 
 def params_of(optimizer):

@@ -1,9 +1,9 @@
-"""A SwappedAdam and a FusedAdam that are given the same work."""
+"""An optimizer with its state in a file and one without, that are given the same work."""
 
 import torch
 
+from torchops_ds._stores.stream import SMALLEST_BUDGET as SMALLEST
 from torchops_ds.optim import FusedAdam, SwappedAdam
-from torchops_ds.swap._stream import SMALLEST_BUDGET as SMALLEST
 
 
 def mixed_params(dtype=torch.float32, device="cpu"):
@@ -26,14 +26,14 @@ def mixed_params(dtype=torch.float32, device="cpu"):
 
 
 def _groups(params):
-    return [{"params": params[:2]}, {"params": params[2:], "lr": 0.03, "betas": (0.8, 0.9)}]
+    return [{"params": params[:2]}, {"params": params[2:], "lr": 0.03, "weight_decay": 0.2}]
 
 
 class Twins:
-    def __init__(self, directory, make=mixed_params, budget=SMALLEST, **options):
+    def __init__(self, directory, make=mixed_params, budget=SMALLEST, kind=None, **options):
         self.params, self.fused_params = make(), make()
-        self.fused = FusedAdam(_groups(self.fused_params), lr=0.01, **options)
-        self.swapped = SwappedAdam(
+        self.fused = (kind or FusedAdam)(_groups(self.fused_params), lr=0.01, **options)
+        self.swapped = (kind or SwappedAdam)(
             _groups(self.params), lr=0.01, swap_dir=directory, buffer_bytes=budget, **options
         )
 

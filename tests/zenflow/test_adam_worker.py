@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import gc
 import io
 import math
 import multiprocessing
@@ -9,6 +10,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 import torch
@@ -36,7 +38,7 @@ def varied_groups(device):
         {"params": [param(300, 301), param(), param(0), frozen, param(5, dtype=torch.float64)]},
         {"params": [nn.Parameter(flat[:10]), nn.Parameter(flat[10:])], "adam_w_mode": False},
         {"params": [param(33, dtype=torch.float16)], "maximize": True, "bias_correction": False},
-        {"params": [param(999, dtype=bf16), param(7)], "master_weights": True},
+        {"params": [param(999, dtype=bf16), param(7)], "master_weights": True, "amsgrad": True},
         {
             "params": [param(4, 3, 5, 5, dtype=bf16, memory_format=torch.channels_last)],
             "stochastic_rounding": True,
@@ -121,7 +123,8 @@ def test_step_applies_each_gradient_one_update_late_under_a_grad_scaler(device):
     plain = torch.optim.AdamW(twin.parameters(), lr=0.1, weight_decay=0.1)
     scaler = torch.amp.GradScaler(device.type, init_scale=1024)
     late = None
-    with AdamWorker(model.parameters(), lr=0.1, weight_decay=0.1) as worker:
+    groups = [{"params": [param]} for param in model.parameters()]
+    with AdamWorker(groups, lr=0.1, weight_decay=0.1) as worker:
         for step, batch in enumerate(data):
             overflow = math.inf if step == 3 else 1
             scaler.scale(model(batch).square().mean() * overflow).backward()
@@ -181,12 +184,106 @@ def test_ctrl_c_at_a_terminal_does_not_reach_the_process(worker):
     assert os.getpgid(worker.pid) != os.getpgid(0)
 
 
-def test_no_checkpoint_while_the_model_lags(worker):
+def test_saving_waits_for_the_update(worker):
+    for taken, save in enumerate((worker.state_dict, lambda: copy.deepcopy(worker)), 1):
+        worker.submit()
+        save()
+        assert_weights(worker, 1 - taken / 10, 1 - taken / 10)
+
+
+@pytest.mark.parametrize(("found", "expected"), [(1.0, 0.9), (0.9, 0.9), (5.0, 5.0)])
+def test_a_model_that_was_saved_first_gets_its_last_update_on_loading(worker, found, expected):
     worker.submit()
-    for save in (worker.state_dict, lambda: copy.deepcopy(worker)):
-        with pytest.raises(RuntimeError, match=r"call wait\(\) before saving"):
-            save()
-    assert worker.wait()
+    saved = through_a_file(worker.state_dict())
+    resumed = FusedAdam([nn.Parameter(torch.full((3,), found)) for _ in range(2)])
+    resumed.load_state_dict(saved)
+    assert_weights(resumed, expected, expected)
+    for optimizer in (worker, resumed):
+        assert optimizer.state_dict()["state"][0].keys() == {"step", "exp_avg", "exp_avg_sq"}
+
+
+def test_an_edit_through_data_counts(worker):
+    worker.submit()
+    worker.wait()
+    params_of(worker)[0].data.fill_(3)
+    worker.submit()
+    worker.wait()
+    assert_weights(worker, 2.9, 0.8)
+
+
+def test_a_parameter_that_is_replaced_by_one_of_equal_version(worker):
+    params = worker.param_groups[0]["params"]
+    old, new = params[0], nn.Parameter(torch.full((3,), 7.0))
+    while new._version < old._version:
+        torch.autograd.graph.increment_version(new)
+    params[0], new.grad = new, torch.ones(3)
+    kept = worker.state.pop(old)
+    before = copy.deepcopy(kept)
+    worker.submit()
+    worker.wait()
+    assert_weights(worker, 6.9, 0.9)
+    assert worker.state[new]["step"] == 1
+    assert_same_bits(kept, before)
+
+
+@pytest.mark.parametrize("apart", [False, True])
+def test_two_parameters_on_one_storage_are_refused(apart):
+    first = nn.Parameter(torch.ones(3))
+    second = nn.Parameter(first.detach())
+    first.grad, second.grad = torch.ones(3), torch.zeros(3)
+    worker = AdamWorker([{"params": [first]}, {"params": [second]}] if apart else [first, second])
+    with pytest.raises(ValueError, match="expected memory of its own"):
+        worker.submit()
+    assert first.tolist() == [1] * 3
+
+
+def test_a_distributed_checkpoint_of_a_new_worker():
+    from torch.distributed.checkpoint.state_dict import get_state_dict
+
+    model = nn.Linear(2, 1)
+    twin = copy.deepcopy(model)
+    with AdamWorker(model.parameters()) as worker:
+        ours = get_state_dict(model, worker)
+    theirs = get_state_dict(twin, FusedAdam(twin.parameters()))
+    assert_same_bits([ours[0], ours[1]["state"]], [theirs[0], theirs[1]["state"]])
+
+
+def test_new_groups_leave_no_old_mapping_behind():
+    def mappings():
+        return Path("/proc/self/maps").read_text().count("memfd:adam_worker ")
+
+    gc.collect()
+    idle, before = nn.Parameter(torch.ones(3)), mappings()
+    idle.grad = torch.ones(3)
+    with AdamWorker([idle], lr=0.1) as worker:
+        worker.submit()
+        idle.grad = None
+        for _ in range(6):
+            worker.add_param_group({"params": [nn.Parameter(torch.ones(3))]})
+            worker.submit()
+        assert mappings() == before + 1
+    torch.testing.assert_close(worker.state[idle]["exp_avg"], torch.full((3,), 0.1))
+
+
+def test_a_worker_that_is_killed_while_idle_leaves_a_state_that_can_be_saved():
+    param = nn.Parameter(torch.ones(3))
+    param.grad = torch.ones(3)
+    worker = AdamWorker([param], lr=0.1)
+    worker.submit()
+    worker.wait()
+    os.kill(worker.pid, signal.SIGKILL)
+    eventually(lambda: has_ended(worker.pid))
+    worker.submit()
+    with pytest.raises(RuntimeError, match="has died"):
+        worker.wait()
+    with pytest.warns(UserWarning, match="the state is that of its last update"):
+        assert worker.state_dict()["state"][0]["step"] == 1
+    assert_weights(worker, 0.9)
+
+
+def test_it_takes_no_swap_dir(tmp_path):
+    with pytest.raises(ValueError, match="AdamWorker: swap_dir: expected None"):
+        AdamWorker([nn.Parameter(torch.ones(1))], swap_dir=tmp_path)
 
 
 def test_an_edit_during_an_update_is_reported_and_kept(worker):
@@ -290,9 +387,12 @@ def test_a_killed_worker_raises_and_a_checkpoint_replaces_it():
             worker.wait()
             worker.submit()
         weights = param.detach().clone()
-        for call in (worker.wait, worker.step, worker.state_dict, worker.close):
-            with pytest.raises(RuntimeError, match="has died"):
+        for call in (worker.wait, worker.step, worker.close):
+            with pytest.raises(RuntimeError, match="has died") as death:
                 call()
+        if "half done" in str(death.value):
+            with pytest.raises(RuntimeError, match="half done"):
+                worker.state_dict()
     assert_same_bits(param.detach(), weights)
     assert weights.unique().numel() == 1  # no half-done update has reached the model
 

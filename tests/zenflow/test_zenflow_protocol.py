@@ -129,7 +129,9 @@ def test_follows_the_formula_in_another_process():
     rig = Rig(make_group(100_003))
     group = rig.groups[0]
     before = [reference.exact(group[name]) for name in ("param", "grad1", *NAMES[4:7:2])]
-    expected = reference.adam(*before, 3, reference.Hyperparameters(*settings(0, 3)))
+    expected = reference.adam(
+        *before[:2], before[2:], 3, reference.Hyperparameters(*settings(0, 3))
+    )
     with forked(rig.serve) as worker:
         rig.send(1, 3)
         assert rig.wait()
@@ -137,7 +139,7 @@ def test_follows_the_formula_in_another_process():
         worker.join(PATIENCE)
         assert worker.exitcode == 0
     got = [group[name] for name in ("stale", "exp_avg1", "exp_avg_sq1")]
-    torch.testing.assert_close(got, [value.float() for value in expected[:3]])
+    torch.testing.assert_close(got, [value.float() for value in (expected.param, *expected.states)])
     assert not group["exp_avg0"].any()
 
 

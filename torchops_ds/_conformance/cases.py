@@ -5,12 +5,13 @@ import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import bfloat16, float16, float32, float64
 
-from ..meta.checks import dtype_text
+from .._checks import dtype_text
+from .._rules import Rule
 from . import operand
 from .operand import Layout
 from .reference import Hyperparameters
@@ -65,7 +66,6 @@ _BF16 = [Dtypes(bfloat16, bfloat16, bfloat16)]
 _BF16_FP32 = [Dtypes(bfloat16, bfloat16, float32)]
 _FP64 = [Dtypes(float64, float64, float64)]
 _MIXED = [Dtypes(float16, float16, float32), Dtypes(), *_BF16]
-_MOMENTS = ("exp_avg", "exp_avg_sq")
 
 EVERYTHING = Case(
     dtypes=[Dtypes(), *_BF16],
@@ -91,19 +91,22 @@ def _dtypes() -> dict[str, Case]:
     }
 
 
+def _declared(rule: Rule | None) -> Iterator[tuple[str, Case]]:
+    """Each flag turned over, and each scalar at 0."""
+    for declared in rule.inputs if rule else ():
+        value: Any = not declared.preset if declared.kind == "flag" else 0.0
+        if declared.kind != "number":
+            yield f"{declared.name}={value}", Case(**{declared.name: value})
+
+
 def _options() -> dict[str, Case]:
     return {
-        "first step": Case(step=1, zeros=_MOMENTS, eps=1e-8),
+        "first step": Case(step=1, zeros=["states"], eps=1e-8),
         "late step": Case(step=100_000),
         "usual hyperparameters": Case(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, step=500),
-        "lr of 0": Case(lr=0.0),
-        "no decay": Case(weight_decay=0.0),
-        "L2 decay": Case(adam_w_mode=False),
-        "no bias correction": Case(bias_correction=False),
-        "eps inside the root": Case(eps_inside_sqrt=True),
         "max_coeff": Case(max_coeff=0.05),
         "min_coeff": Case(min_coeff=8.0),
-        "zero gradient and moments": Case(zeros=("grad", *_MOMENTS), weight_decay=0.0),
+        "zero gradient and moments": Case(zeros=("grad", "states"), weight_decay=0.0),
         "zero parameter": Case(zeros=("param",)),
         "NaN gradient": Case(nan_gradient=True),
         "maximize": Case(maximize=True),
@@ -167,9 +170,10 @@ def _layouts() -> dict[str, Case]:
     }
 
 
-def all_cases() -> Iterator[tuple[str, str, Case]]:
+def all_cases(rule: Rule | None) -> Iterator[tuple[str, str, Case]]:
     """Each case with its topic and name."""
-    topics = {"dtypes": _dtypes(), "options": _options(), "sizes": _sizes(), "layouts": _layouts()}
+    options = _options() | dict(_declared(rule))
+    topics = {"dtypes": _dtypes(), "options": options, "sizes": _sizes(), "layouts": _layouts()}
     for topic, cases in topics.items():
         for name, case in cases.items():
             yield topic, name, case

@@ -9,65 +9,44 @@ from typing import Any
 import torch
 
 from .. import _library
+from .._rules import OPS, RULES
 from . import arguments, expectations, reference
 from .arguments import Arguments
 from .cases import EVERYTHING, Case, all_cases
 from .check import Check, Mismatch, expect_between, expect_error
 from .sample import Sample, arithmetic_error
 
-# For each op, the check of one sample, and what a skipped step returns for it.
-_RULES: dict[str, tuple[Callable[[Sample], Any], Any]] = {
-    "fused_adam_": (expectations.adam, None),
-    "fused_lion_": (expectations.lion, None),
-    "fused_lamb_": (expectations.lamb, 1.0),
-    "_lamb_moments_": (expectations.lamb_moments, [0.0, 0.0]),
-    "_lamb_apply_": (expectations.lamb_apply, 1.0),
-    "multi_tensor_adam": (expectations.adam, None),
-    "multi_tensor_lion": (expectations.lion, None),
-    "lamb": (expectations.lamb, 1.0),
-    "adam_update": (expectations.adam, None),
-}
-
-# A case that sets one of these options applies to the ops that have one of these arguments.
+# A case that sets one of these options applies to the ops with an argument of that meaning.
 _NEEDS = {
-    "adam_w_mode": {"adam_w_mode", "adamw_mode"},
-    "bias_correction": {"bias_correction"},
-    "eps_inside_sqrt": {"eps_inside_sqrt", "eps_mode"},
-    "max_coeff": {"max_coeff"},
-    "min_coeff": {"min_coeff"},
-    "maximize": {"maximize"},
-    "grad_scale": {"grad_scale"},
-    "found_inf": {"found_inf", "noop_flag"},
-    "clipping": {"max_grad_norm"},
-    "masters": {"master_params"},
-    "stochastic_rounding": {"rounding_keys"},
-    "copy_dtype": {"p_copy"},
-    "lr": {"lr"},
-    "step": {"step", "steps"},
+    **{i.name: i.name for rule in RULES.values() for i in rule.inputs if i.kind != "scalar"},
+    **{name: name for name in ("maximize", "grad_scale", "found_inf")},
+    "clipping": "max_grad_norm",
+    "masters": "master_params",
+    "stochastic_rounding": "rounding_keys",
+    "copy_dtype": "copies",
 }
 
 
 def _applies(op: str, case: Case) -> bool:
-    known = set(arguments.names(op))
     if op == "adam_rollback":
         stored = {dtype for mix in case.dtypes for dtype in (mix.param, mix.state)}
-        if case.nan_gradient or not stored <= {torch.float32, torch.float64}:
+        erases = case.nan_gradient or not (case.beta1 and case.beta2)
+        if erases or not stored <= {torch.float32, torch.float64}:
             return False
-    if not case.shapes and "grads" not in known:
-        return False
-    return all(_NEEDS[option] & known for option in case.options() & _NEEDS.keys())
+    needed = {_NEEDS[option] for option in case.options() & _NEEDS.keys()}
+    return needed <= arguments.meanings(op) and bool(case.shapes or arguments.takes_lists(op))
 
 
 def _samples(op: str, case: Case, device: torch.device) -> list[Sample]:
-    own_counts = "steps" in arguments.names(op)
+    own_counts, rule = "steps" in arguments.meanings(op), OPS[op].rule
     return [
-        Sample(case, index, case.step + index % 3 * own_counts, device)
+        Sample(case, index, case.step + index % 3 * own_counts, device, rule.states if rule else ())
         for index in range(len(case.shapes))
     ]
 
 
 def _calls(op: str, samples: list[Sample]) -> list[list[Sample]]:
-    return [samples] if "grads" in arguments.names(op) else [[sample] for sample in samples]
+    return [samples] if arguments.takes_lists(op) else [[sample] for sample in samples]
 
 
 def _expect_result(
@@ -84,18 +63,18 @@ def _expect_result(
 
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
-    rule, skipped_result = _RULES[op]
     skipped = case.found_inf or (case.clipping and not math.isfinite(case.clipping[0]))
-    halfway = op == "_lamb_moments_"
+    rule, halfway = OPS[op].rule, OPS[op].action == "measure"
+    idle = [0.0, 0.0] if halfway else 1.0
     for samples in _calls(op, _samples(op, case, device)):
         given = arguments.for_case(op, case, samples, device)
         result = _library.overload(op)(**given)
-        expected = [skipped_result if skipped else rule(sample) for sample in samples]
+        expected = [idle if skipped else expectations.expect_step(OPS[op], s) for s in samples]
         for sample in samples:
             if "steps" in given and not (skipped or halfway):
                 sample.expect_counted()
             sample.expect_rest_unchanged()
-        if skipped_result is not None:
+        if rule and rule.measure_op:
             values = torch.tensor(expected, dtype=torch.float64)
             dtype = arguments.norm_dtype(samples) if halfway else torch.float32
             _expect_result(result, values.reshape(-1, 2) if halfway else values, dtype, samples)
@@ -114,17 +93,18 @@ def _check_rollback(op: str, case: Case, device: torch.device) -> None:
     for sample in _samples(op, case, device):
         earlier = expectations.step_for_rollback(sample)
         _library.overload(op)(**arguments.for_case(op, case, [sample], device))
-        for role in ("param", "exp_avg", "exp_avg_sq"):
-            stored = sample.expect(role, getattr(earlier, role))
-            if role != "param" and sample.step == 1 and stored.any():
+        sample.expect("param", earlier.param)
+        for role, state in zip(sample.state_names, earlier.states, strict=True):
+            stored = sample.expect(role, state)
+            if sample.step == 1 and stored.any():
                 raise Mismatch(f"{role}: expected zeros after undoing step 1, got other values")
         if (stored < 0).any():
             raise Mismatch("exp_avg_sq: expected no negative variance, got one")
         sample.expect_rest_unchanged()
 
 
-Fault = tuple[Sequence[str], Callable[[Any], Any]]
-"""The arguments that can carry a fault, and how it spoils one."""
+Fault = tuple[str, Callable[[Any], Any]]
+"""The meaning of the argument that carries a fault, and how it spoils it."""
 
 
 def _last(spoil: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Any], Any]:
@@ -133,22 +113,24 @@ def _last(spoil: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Any], Any]
 
 
 def _faults(op: str, device: torch.device) -> dict[str, Fault]:
-    grads, moments = ("grads", "grad"), ("exp_avgs", "exp_avg")
+    rule = OPS[op].rule
+    written = f"{rule.states[-1]}s" if rule and rule.states else "params"
     faults: dict[str, Fault] = {
-        "a moment that is too short": (moments, _last(lambda x: x[:-1])),
-        "lists of unequal length": (["exp_avgs"], lambda x: [*x, x[-1].clone()]),
-        "an integer gradient": (grads, _last(lambda x: x.to(torch.int32))),
-        "a tensor written twice": (["exp_avgs"], lambda x: [*x[:-1], x[0]]),
-        "step 0": (["step"], lambda x: 0),
-        "a negative lr": (["lr"], lambda x: -x),
-        "a beta of 1": (["beta1"], lambda x: x / x),
+        "a tensor that is too short": (written, _last(lambda x: x[:-1])),
+        "an integer gradient": ("grads", _last(lambda x: x.to(torch.int32))),
+        "step 0": ("step", lambda x: 0),
+        "a negative lr": ("lr", lambda x: -x),
+        "a beta of 1": ("beta1", lambda x: x / x),
     }
+    if arguments.takes_lists(op):
+        faults["lists of unequal length"] = (written, lambda x: [*x, x[-1].clone()])
+        faults["a tensor written twice"] = (written, lambda x: [*x[:-1], x[0]])
     if device.type != "cpu":
-        faults["a gradient on the CPU"] = (grads, _last(lambda x: x.cpu()))
+        faults["a gradient on the CPU"] = ("grads", _last(lambda x: x.cpu()))
     if op == "adam_rollback":
-        faults["a beta of 0"] = (["beta2"], lambda x: 0.0)
-        faults["an infinite gradient"] = (grads, lambda x: x * math.inf)
-        faults["a 16-bit moment"] = (moments, lambda x: x.bfloat16())
+        faults["a beta of 0"] = ("beta2", lambda x: 0.0)
+        faults["an infinite gradient"] = ("grads", lambda x: x * math.inf)
+        faults["a 16-bit moment"] = (written, lambda x: x.bfloat16())
     return faults
 
 
@@ -172,11 +154,12 @@ def _opcheck(op: str, case: Case, device: torch.device) -> None:
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
     """Those that need no dtype outside `dtypes`."""
     check = {"grad_norm": _check_norm, "adam_rollback": _check_rollback}.get(op, _check_step)
-    for topic, name, case in all_cases():
+    for topic, name, case in all_cases(OPS[op].rule):
         if _applies(op, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(check, op, case, device))
-    for name, (carriers, spoil) in _faults(op, device).items():
-        for carrier in set(carriers) & set(arguments.names(op)):
+    carriers = {meaning: name for name, meaning in OPS[op].meanings.items()}
+    for name, (meaning, spoil) in _faults(op, device).items():
+        if carrier := carriers.get(meaning):
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
     richest = EVERYTHING if _applies(op, EVERYTHING) and torch.bfloat16 in dtypes else Case()
     case = dataclasses.replace(richest, shapes=[(5, 7), (3,)])

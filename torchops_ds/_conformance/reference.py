@@ -1,12 +1,17 @@
-"""The three optimizers in float64, straight from their formulas. Shares no code with any kernel."""
+"""Each rule in float64, under its declared name, straight from its formula. No kernel shares it."""
 
 import math
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 from typing import NamedTuple
 
 import torch
 from torch import Tensor
+
+States = Sequence[Tensor]
+
+SIGNED_STATES = {"exp_avg", "momentum_buffer"}
+"""The others are never negative."""
 
 
 @dataclass(frozen=True)
@@ -21,6 +26,9 @@ class Hyperparameters:
     eps_inside_sqrt: bool = False
     max_coeff: float = 10.0
     min_coeff: float = 0.01
+    momentum: float = 0.8
+    dampening: float = 0.3
+    nesterov: bool = False
 
     def corrections(self, step: float) -> tuple[float, float]:
         return (1 - self.beta1**step, 1 - self.beta2**step) if self.bias_correction else (1, 1)
@@ -28,9 +36,10 @@ class Hyperparameters:
 
 class Result(NamedTuple):
     param: Tensor
-    exp_avg: Tensor
-    exp_avg_sq: Tensor
-    ratio: float = 1.0
+    states: States
+    report: float = 1.0
+    margin: Tensor | float = math.inf
+    """The relative error in the inputs that would move the weight by up to 2 lr more."""
 
 
 def exact(tensor: Tensor) -> Tensor:
@@ -38,41 +47,66 @@ def exact(tensor: Tensor) -> Tensor:
     return tensor.detach().cpu().to(torch.float64, copy=True)
 
 
-def adam(p: Tensor, g: Tensor, m: Tensor, v: Tensor, step: float, h: Hyperparameters) -> Result:
+def _moments(g: Tensor, states: States, h: Hyperparameters) -> list[Tensor]:
+    return [h.beta1 * states[0] + (1 - h.beta1) * g, h.beta2 * states[1] + (1 - h.beta2) * g**2]
+
+
+def adam(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    """With a third state, it is AMSGrad."""
     if h.adam_w_mode:
         p = p * (1 - h.lr * h.weight_decay)
     else:
         g = g + h.weight_decay * p
-    m = h.beta1 * m + (1 - h.beta1) * g
-    v = h.beta2 * v + (1 - h.beta2) * g**2
+    new = _moments(g, states, h)
+    new += [largest.maximum(new[1]) for largest in states[2:]]
     c1, c2 = h.corrections(step)
-    return Result(p - h.lr * (m / c1) / ((v / c2).sqrt() + h.eps), m, v)
+    return Result(p - h.lr * (new[0] / c1) / ((new[-1] / c2).sqrt() + h.eps), new)
 
 
-def lion(p: Tensor, g: Tensor, m: Tensor, v: Tensor, step: float, h: Hyperparameters) -> Result:
-    """`v` passes through, so that all three have one signature."""
+amsgrad = adam
+
+
+def lion(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    (m,) = states
     blend = h.beta1 * m + (1 - h.beta1) * g
     sign = blend.sign().masked_fill(blend.isnan(), math.nan)
-    return Result(p - h.lr * (sign + h.weight_decay * p), h.beta2 * m + (1 - h.beta2) * g, v)
+    moved = p - h.lr * (sign + h.weight_decay * p)
+    return Result(moved, [h.beta2 * m + (1 - h.beta2) * g], margin=(blend / m).abs())
 
 
-def lamb(p: Tensor, g: Tensor, m: Tensor, v: Tensor, step: float, h: Hyperparameters) -> Result:
-    m = h.beta1 * m + (1 - h.beta1) * g
-    v = h.beta2 * v + (1 - h.beta2) * g**2
-    return lamb_apply(p, m, v, step, h, norm([p]), norm([lamb_direction(p, m, v, h)]))
+def lamb(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    new = _moments(g, states, h)
+    return lamb_finish(p, new, step, h, lamb_norms(p, new, h))
 
 
-def lamb_direction(p: Tensor, m: Tensor, v: Tensor, h: Hyperparameters) -> Tensor:
+def _lamb_direction(p: Tensor, states: States, h: Hyperparameters) -> Tensor:
+    m, v = states
     return m / ((v + h.eps).sqrt() if h.eps_inside_sqrt else v.sqrt() + h.eps) + h.weight_decay * p
 
 
-def lamb_apply(
-    p: Tensor, m: Tensor, v: Tensor, step: float, h: Hyperparameters, p_norm: float, u_norm: float
+def lamb_norms(p: Tensor, states: States, h: Hyperparameters) -> list[float]:
+    return [norm([p]), norm([_lamb_direction(p, states, h)])]
+
+
+def lamb_finish(
+    p: Tensor, states: States, step: float, h: Hyperparameters, norms: Sequence[float]
 ) -> Result:
     """The second half of `lamb`, from the new moments and the two norms."""
-    ratio = min(max(p_norm / u_norm, h.min_coeff), h.max_coeff) if p_norm and u_norm else 1.0
+    ratio = min(max(norms[0] / norms[1], h.min_coeff), h.max_coeff) if all(norms) else 1.0
     c1, c2 = h.corrections(step)
-    return Result(p - h.lr * math.sqrt(c2) / c1 * ratio * lamb_direction(p, m, v, h), m, v, ratio)
+    return Result(
+        p - h.lr * math.sqrt(c2) / c1 * ratio * _lamb_direction(p, states, h), states, ratio
+    )
+
+
+def plain_sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    return Result(p - h.lr * (g + h.weight_decay * p), [])
+
+
+def sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    g = g + h.weight_decay * p
+    b = h.momentum * states[0] + (1 - h.dampening) * g if step > 1 and h.momentum else g
+    return Result(p - h.lr * (g + h.momentum * b if h.nesterov else b), [b])
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

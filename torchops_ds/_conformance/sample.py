@@ -1,19 +1,18 @@
 """The tensors of one parameter in a case, and how closely a result must match the reference."""
 
 import math
+from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
-from ..meta.call import NARROW_DTYPES
+from .._checks import NARROW_DTYPES
 from ..portable import rounding
 from . import reference
 from .cases import Case
 from .check import expect_between, expect_equal
 from .operand import Layout, Operand
 from .reference import exact
-
-_ROLES = {"param": rounding.WEIGHT, "exp_avg": rounding.EXP_AVG, "exp_avg_sq": rounding.EXP_AVG_SQ}
 
 
 def arithmetic_error(dtype: torch.dtype) -> float:
@@ -22,9 +21,12 @@ def arithmetic_error(dtype: torch.dtype) -> float:
 
 
 class Sample:
-    def __init__(self, case: Case, index: int, step: int, device: torch.device) -> None:
+    def __init__(
+        self, case: Case, index: int, step: int, device: torch.device, state_names: Sequence[str]
+    ) -> None:
         """`step` is the one being taken."""
         self.case, self.index, self.step, self.device = case, index, step, device
+        self.state_names = state_names
         self.dtypes = dtypes = case.dtypes[index % len(case.dtypes)]
         self.operands: dict[str, Operand] = {}
         self._generator = torch.Generator().manual_seed(index)
@@ -34,8 +36,10 @@ class Sample:
         if case.nan_gradient and index == 0:
             grad[5] = math.nan
         self.put("grad", grad.to(dtypes.grad), case.grad_layout)
-        self.put("exp_avg", self._draw("exp_avg").to(dtypes.state), case.state_layout)
-        self.put("exp_avg_sq", self._draw("exp_avg_sq").abs().to(dtypes.state), case.state_layout)
+        for name in state_names:
+            values = self._draw("states")
+            values = values if name in reference.SIGNED_STATES else values.abs()
+            self.put(name, values.to(dtypes.state), case.state_layout)
         self.put("step", torch.tensor(step - 1.0))
         if case.masters and dtypes.param in NARROW_DTYPES:
             weight = weight.float()
@@ -55,6 +59,9 @@ class Sample:
 
     def before(self, role: str) -> Tensor:
         return exact(self.operands[role].before)
+
+    def states(self) -> list[Tensor]:
+        return [self.before(name) for name in self.state_names]
 
     def weight(self) -> Tensor:
         """What the rule moves: the master, except where the parameter has been overwritten."""
@@ -108,5 +115,6 @@ class Sample:
         if self.case.stochastic_rounding and dtype == torch.bfloat16:
             param = self.operands["param"].before
             bits = rounding.draw(param, self.rounding_key, torch.tensor(self.step))
-            return rounding.round_stochastically(values.float(), bits, _ROLES[role])
+            number = ["param", *self.state_names].index(role)
+            return rounding.round_stochastically(values.float(), bits, number)
         return values.to(dtype)

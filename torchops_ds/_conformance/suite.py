@@ -2,12 +2,12 @@
 
 import torch
 
-from .. import _C
-from ..meta.call import FLOAT_DTYPES
+from .._checks import FLOAT_DTYPES
+from .._rules import COMPUTING_OPS
 from . import optimizer_checks, swap_checks
 from .check import Check
 
-OPS = [*(schema.partition("(")[0] for schema in _C.optimizer_schemas()), *swap_checks.OPS]
+OPS = [*COMPUTING_OPS, *swap_checks.OPS]
 
 
 def supported_dtypes(device: torch.device) -> set[torch.dtype]:

@@ -11,8 +11,7 @@ import torch
 from torch import Tensor
 
 from .. import _library
-from ..meta.call import FLOAT_DTYPES
-from ..meta.checks import dtype_text
+from .._checks import FLOAT_DTYPES, dtype_text
 from ..swap import Queue
 from ..swap._ops import STAGE_BYTES
 from . import operand

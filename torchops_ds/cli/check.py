@@ -9,10 +9,9 @@ import torch
 
 from .. import _library
 from .. import _torch_internals as internals
+from .._checks import FLOAT_DTYPES, dtype_text
 from .._conformance import suite
 from .._conformance.check import TOPICS, Check, Mismatch
-from ..meta.call import FLOAT_DTYPES
-from ..meta.checks import dtype_text
 from .table import format_table
 
 _FAILURES_SHOWN_PER_OP = 5

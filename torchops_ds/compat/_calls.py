@@ -6,7 +6,7 @@ from typing import Any, Generic, SupportsFloat, TypeVar
 import torch
 
 from .. import _torch_internals as internals
-from ..meta.checks import refuse
+from .._checks import refuse
 
 Number = SupportsFloat
 Entry = TypeVar("Entry")

@@ -7,11 +7,12 @@ from dataclasses import dataclass, field
 import torch
 
 from .. import _C
-from ..meta.call import Call
-from ..meta.checks import refuse
-from ..zenflow._members import Named, member
+from .._call import describe
+from .._checks import refuse
 from ._adam_modes import adamw_modes
 from ._calls import Number, Registry
+
+Named = tuple[str, torch.Tensor]
 
 
 @dataclass
@@ -20,11 +21,12 @@ class _Group:
     """For each slot, the parameter, the gradient and the two moments."""
     stale: Named | None
 
-    def check(self, op: str) -> None:
-        for param, grad, *moments in self.slots:
-            for name, tensor in (param, grad, *moments, *([self.stale] if self.stale else [])):
-                _expect_host_memory(op, name, tensor)
-            Call(op, grad, param, moments, copy=self.stale).finish()
+    def member(self, op: str, index: int, slot: int) -> _C.ZenFlowMember:
+        """Checked, and with the tensors' present addresses."""
+        tensors = [_on_host(op, *named) for named in self.slots[slot]]
+        stale = _on_host(op, *self.stale) if self.stale else None
+        _C.check_slot(op, tensors, stale or ("stale", None))
+        return _C.ZenFlowMember(index, tensors, stale, False, None, 0, 0)
 
 
 @dataclass
@@ -38,16 +40,10 @@ _workers: Registry[_Worker] = Registry("handle", "zenflow_adam_create")
 _handles = itertools.count()
 
 
-def _expect_host_memory(op: str, name: str, tensor: torch.Tensor) -> None:
+def _on_host(op: str, name: str, tensor: torch.Tensor) -> tuple[str, _C.Described]:
     if not tensor.is_cpu or tensor.layout != torch.strided:
         refuse(op, name, "a dense CPU tensor", f"{tensor.layout} on {tensor.device}")
-    if tensor.numel() == 0:
-        return
-    # Sharding wrappers free a tensor's storage and leave its shape.
-    reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
-    needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
-    if tensor.untyped_storage().nbytes() < needed:
-        refuse(op, name, f"a storage of {needed} bytes", tensor.untyped_storage().nbytes())
+    return name, describe(tensor)
 
 
 def zenflow_adam_create(optimizer_id: int, cores: Iterable[int]) -> int:
@@ -81,7 +77,8 @@ def zenflow_adam_register_group(
         )
     ]
     group = _Group(slots, None if stale is None or stale.numel() == 0 else ("stale", stale))
-    group.check(op)
+    for slot in (0, 1):
+        group.member(op, len(worker.groups), slot)
     worker.groups.append(group)
 
 
@@ -98,16 +95,11 @@ def zenflow_adam_run_worker(handle: int, address: int) -> None:
         for group in worker.groups
     ]
     try:
-        for group in groups:
-            group.check(op)
+        slots = [[[g.member(op, i, slot)] for i, g in enumerate(groups)] for slot in (0, 1)]
     except ValueError as error:
         _C.zenflow_fail(op, address, str(error))
         raise
-    slots = [
-        [[member(index, group.slots[slot], group.stale)] for index, group in enumerate(groups)]
-        for slot in (0, 1)
-    ]
-    _C.zenflow_serve(op, address, worker.threads, slots, worker.adamw_mode)
+    _C.zenflow_serve(op, address, worker.threads, slots, {"adam_w_mode": worker.adamw_mode})
 
 
 def zenflow_adam_destroy(handle: int) -> None:

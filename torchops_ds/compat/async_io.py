@@ -12,9 +12,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _C
-from ..meta.swap import check_readable, check_writable
 from ..swap import _memory as memory
 from ..swap._arguments import PathArgument, Settings, encoded_path, whole_number
+from ..swap._checks import check_readable, check_writable
 from ..swap._exit import failing_the_process
 from ..swap._interrupts import deferred_interrupt
 from .pin_memory import pin_handle

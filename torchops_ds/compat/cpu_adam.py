@@ -5,7 +5,7 @@ from typing import Any
 
 import torch
 
-from ..meta import checks
+from .. import _checks as checks
 from ._adam_modes import adamw_modes
 from ._calls import Number, run, whole
 from ._zenflow import (

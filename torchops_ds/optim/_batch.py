@@ -7,19 +7,14 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from ..meta.call import NARROW_DTYPES
-from . import _options, _shards
+from .._checks import NARROW_DTYPES
+from .._rules import Rule
+from . import _encoding, _shards
 from ._values import Group
 
 GRAPHED_DEVICE = "cuda"
 
 _PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
-
-
-def rounding_key(seed: int, param_number: int, first_position: int = 0) -> int:
-    """Checkpoints resume on this formula, so it is frozen."""
-    stream = (seed * 1_000_003 + param_number) % 2**31
-    return stream * 2**32 + first_position % 2**32
 
 
 class Place:
@@ -63,64 +58,53 @@ class Batch:
     """The parameters of one group, in one place, that have a gradient."""
 
     def __init__(
-        self, group: Group, group_number: int, first_number: int, place: Place, indices: list[int]
+        self, rule: Rule, group: Group, numbers: tuple[int, int], place: Place, indices: list[int]
     ) -> None:
-        """`first_number` counts the parameters of earlier groups; `indices` are within this one."""
-        self.group, self.group_number = group, group_number
-        self.first_number, self.indices = first_number, indices
-        self.place = place
+        """`numbers` count the earlier groups and their parameters; `indices` are in this one."""
+        self.rule, self.group, self.place, self.indices = rule, group, place, indices
+        self.group_number, self.first_number = numbers
         members = group["params"]
         self.owners = [members[index] for index in indices]
         self.params: list[Any] = self.owners
-        self.grads: list[Any] = [param.grad for param in self.owners]
-        if place.sharding is not None:
-            self.params = [param.to_local() for param in self.owners]
-            self.grads = _shards.local_grads(self.owners)
-        self.moments: list[list[torch.Tensor]] = []
+        self.grads: list[Any] = []
+        self.scalars: list[torch.Tensor] = []
+        self.states: list[list[torch.Tensor]] = []
         self.steps: list[torch.Tensor] = []
         self.masters: list[torch.Tensor] | None = None
-        self.scalars: dict[str, torch.Tensor] = {}
         self.rounding_keys: list[int] | None = None
 
-    def gather_state(self, state: dict[Any, Any], moment_names: Sequence[str]) -> None:
+    def gather_inputs(self) -> None:
+        if self.place.sharding is None:
+            self.grads = [param.grad for param in self.owners]
+        else:
+            self.params, self.grads = self._local(self.owners), _shards.local_grads(self.owners)
+        declared = [each for each in self.rule.inputs if each.kind == "scalar"]
+        self.scalars = [self.scalar(each.read(self.group)) for each in declared]
+
+    def gather_state(self, state: dict[Any, Any]) -> None:
         """Raises KeyError if some state has yet to be created."""
         states = [state[param] for param in self.owners]
         self.steps = [entry["step"] for entry in states]
-        self.moments = [self._local([entry[name] for entry in states]) for name in moment_names]
+        self.states = [self._local([entry[name] for entry in states]) for name in self.rule.states]
         if self.group["master_weights"]:
             pairs = zip(self.owners, states, strict=True)
             self.masters = self._local(
-                [entry["master_param"] for param, entry in pairs if param.dtype in NARROW_DTYPES]
+                [entry[_encoding.MASTER] for param, entry in pairs if param.dtype in NARROW_DTYPES]
             )
+        if self.group["stochastic_rounding"]:
+            seed, sharded = int(self.group["rounding_seed"]), self.place.sharding is not None
+            self.rounding_keys = [
+                _encoding.rounding_key(
+                    seed, self.first_number + index, _shards.first_position(param) if sharded else 0
+                )
+                for index, param in zip(self.indices, self.owners, strict=True)
+            ]
 
-    def gather_options(self, after_betas: Sequence[str]) -> None:
-        group = self.group
-        values = {"lr": group["lr"], "beta1": group["betas"][0], "beta2": group["betas"][1]}
-        values.update({name: group[name] for name in after_betas})
-        self.scalars = {name: self.scalar(value) for name, value in values.items()}
-        self.rounding_keys = self._rounding_keys()
-
-    def check(self, gate: torch.Tensor) -> None:
+    def check(self, gate: torch.Tensor, host_state: bool) -> None:
         """Raise what the op would, and change nothing."""
-        exp_avgs, exp_avg_sqs, *_ = [*self.moments, None, None]
-        lists = (self.params, self.grads, exp_avgs, exp_avg_sqs, self.steps or None, self.masters)
-        torch.ops.deepspeed._check_step_.default(gate, *lists, self.rounding_keys, **self.scalars)
-
-    def _rounding_keys(self) -> list[int] | None:
-        if not self.group["stochastic_rounding"]:
-            return None
-        seed, sharded = int(self.group["rounding_seed"]), self.place.sharding is not None
-        return [
-            rounding_key(
-                seed, self.first_number + index, _shards.first_position(param) if sharded else 0
-            )
-            for index, param in zip(self.indices, self.owners, strict=True)
-        ]
-
-    def guard_numbers(self, owner: str) -> None:
-        """While tracing: no op checks the numbers that `scalar` puts on the device."""
-        if self.place.device.type == GRAPHED_DEVICE:
-            _options.guard_hyperparameters(owner, self.group)
+        inputs = (self.rule.number, self.params, self.grads, self.scalars)
+        state = (self.steps, self.masters, self.rounding_keys, *self.states)
+        torch.ops.deepspeed._check_step_.default(gate, *inputs, *state, host_state=host_state)
 
     def scalar(self, value: float | torch.Tensor) -> torch.Tensor:
         """A hyperparameter as the ops take it."""
@@ -138,41 +122,28 @@ class Batch:
         where = device if device.type == GRAPHED_DEVICE else "cpu"
         return torch.ones((), dtype=torch.float64, device=where) * value
 
-    def run(self, op: Any, options: dict[str, Any], *more: torch.Tensor) -> Any:
-        """Call a fused op on this batch. `more` are its arguments after the hyperparameters."""
-        lists = (self.params, self.grads, *self.moments, self.steps)
-        arguments = (*lists, *self.scalars.values(), *more)
-        options = {**options, "master_params": self.masters, "rounding_keys": self.rounding_keys}
-        if torch.compiler.is_compiling():
-            return op(*arguments, **options)
-        # Bumping versions here spares the lists a second trip between Python and C++, and doing it
-        # first finds the tensors in the cache, which the step then flushes.
-        written = [self.params, *self.moments, self.steps, self.masters or []]
-        for tensors in written if self.params is self.owners else [*written, self.owners]:
-            torch.autograd.graph.increment_version(tensors)
-        with internals.below_inplace_or_view():
-            return op(*arguments, **options)
-
     def _local(self, tensors: list[Any]) -> list[torch.Tensor]:
         return tensors if self.place.sharding is None else [t.to_local() for t in tensors]
 
 
-def check_before_any_runs(owner: str, batches: Sequence[Batch], first: int) -> None:
-    """An op checks only its own batch, when earlier ones have moved. So check from `first` on."""
+def check_before_any_runs(owner: str, batches: Sequence[Batch], on_host: bool) -> None:
+    """An op checks only its own batch, when earlier ones have moved. It never sees state that is
+    `on_host`."""
+    first = 0 if on_host else 1
     if len(batches) <= first:
         return
     if torch.compiler.is_compiling():
         # Adding this 0 makes every op of the graph wait for the checks.
-        gate = torch.zeros((), dtype=torch.float32, device=batches[0].scalars["lr"].device)
+        gate = torch.zeros((), dtype=torch.float32, device=batches[0].scalars[0].device)
         for batch in batches[first:]:
-            batch.check(gate)
+            batch.check(gate, on_host)
         for batch in batches:
-            batch.scalars["lr"] = batch.scalars["lr"] + batch.scalar(gate)
+            batch.scalars[0] = batch.scalars[0] + batch.scalar(gate)
         return
     with internals.below_inplace_or_view():
         for batch in batches[first:]:
             try:
-                batch.check(batch.scalars["lr"])
+                batch.check(batch.scalars[0], on_host)
             except ValueError as error:
                 reason = str(error).removeprefix("step: ")
                 raise ValueError(f"{owner}: param_groups[{batch.group_number}]: {reason}") from None

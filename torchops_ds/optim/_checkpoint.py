@@ -1,7 +1,6 @@
 """Reads a `state_dict`: ours, torch.optim's, or that of DeepSpeed's class of the same name."""
 
 import copy
-import math
 import reprlib
 import warnings
 from collections.abc import Mapping, Sequence
@@ -9,11 +8,17 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..meta.checks import refuse, shape_text
+from .._checks import refuse, shape_text
+from .._rules import RULES
 from . import _handover, _options, _shards
+from ._encoding import MASTER
+from ._family import Family
 from ._values import Group, normalized
 
 State = dict[str, Any]
+
+_STATES_OF_ALL_RULES = {name for rule in RULES.values() for name in rule.states}
+_LARGEST_COUNT = torch.finfo(torch.float32).max
 
 
 class Checkpoint(NamedTuple):
@@ -30,7 +35,7 @@ def read(
     owner: str,
     saved: Mapping[str, Any],
     optimizer: torch.optim.Optimizer,
-    moment_names: Sequence[str],
+    family: Family,
     keep_options: bool,
 ) -> Checkpoint:
     """Raises if it does not fit, and warns of what loading it would lose."""
@@ -41,10 +46,10 @@ def read(
     for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
         ours = normalized(ours, optimizer.defaults)
         group = normalized(_merged(theirs, ours, keep_options), optimizer.defaults)
-        _options.check_group(owner, group, ours["params"], ranges=False)
-        found = _group_states(owner, unclaimed, group, ours["params"], moment_names)
+        _options.check_group(owner, family, group, ours["params"], ranges=False)
+        found = _group_states(owner, unclaimed, group, ours["params"], family)
         if not keep_options:
-            losses += _handover.losses(ours, group, found, moment_names, theirs)
+            losses += _handover.losses(ours, group, found, family.states, theirs)
         for param, state in found.items():
             _keep_given_master(state, optimizer.state.get(param, {}))
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
@@ -52,7 +57,7 @@ def read(
             {**group, "params": ours["params"], "format_version": _options.FORMAT_VERSION}
         )
         states.append(found)
-    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and moment_names[0] in v]
+    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and family.states[0] in v]
     if strays and not any(states):
         expected = "the keys that the groups list under 'params'"
         refuse(owner, "state_dict['state']", expected, f"moments under {strays[0]!r}")
@@ -89,8 +94,8 @@ def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
 
 def _keep_given_master(saved: State, live: State) -> None:
     """A framework resumes after `set_master_weights`. Weights that it loads still win."""
-    if "master_param" in live and "master_param" not in saved and live["step"] == 0:
-        saved["master_param"] = live["master_param"]
+    if MASTER in live and MASTER not in saved and live["step"] == 0:
+        saved[MASTER] = live[MASTER]
 
 
 def _group_states(
@@ -98,7 +103,7 @@ def _group_states(
     unclaimed: dict[Any, State],
     group: Group,
     params: Sequence[torch.Tensor],
-    moment_names: Sequence[str],
+    family: Family,
 ) -> dict[torch.Tensor, State]:
     """Takes the states of a group's parameters out of `unclaimed`."""
     states = {}
@@ -106,34 +111,35 @@ def _group_states(
         as_text = unclaimed.pop(str(key), None)  # JSON and safetensors have no other keys
         if saved := unclaimed.pop(key, as_text):
             # Early DeepSpeed releases counted steps in the group.
-            state = {"step": group.get("step"), **saved}
-            _check_state(owner, f"state_dict['state'][{key!r}]", state, param, moment_names)
+            state = {"step": group.get("step") if family.has_counts else 1, **saved}
+            # Torch's SGD may keep None for a state that has not begun.
+            state = {k: v for k, v in state.items() if v is not None or k not in family.states}
+            _check_state(owner, f"state_dict['state'][{key!r}]", state, param, family)
             states[param] = {**state, "step": float(state["step"])}
-            for name in state.keys() & {*moment_names, "master_param"}:
+            for name in state.keys() & {*family.states, MASTER}:
                 states[param][name] = _shards.split_like(param, state[name])
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
     largest = max((state["step"] for state in states.values()), default=0.0)
     for state in states.values():
-        if "step" in group or (
-            state["step"] == 0 < largest and any(state[name].any() for name in moment_names)
-        ):
+        begun = (state[name].any() for name in family.needed_states)
+        if "step" in group or (state["step"] == 0 < largest and any(begun)):
             state["step"] = largest
     return states
 
 
-def _check_state(
-    owner: str, name: str, state: State, param: torch.Tensor, moment_names: Sequence[str]
-) -> None:
+def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
     present = [key for key, value in state.items() if value is not None]
-    needed = ["step", *moment_names]
-    foreign = {"exp_avg_sq", "max_exp_avg_sq"} - set(needed)
+    needed = ["step", *family.needed_states]
+    foreign = _STATES_OF_ALL_RULES - set(family.states)
     if not set(needed) <= set(present) or foreign & set(present):
-        refuse(owner, name, f"the keys {needed}", present)
-    if not 0 <= float(state["step"]) < math.inf:
-        refuse(owner, f"{name}['step']", "a finite number >= 0", float(state["step"]))
-    for key in (*moment_names, "master_param"):
+        refuse(
+            owner, name, f"the keys {['step', *(family.needed_states or family.states)]}", present
+        )
+    if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
+        refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
+    for key in (*family.states, MASTER):
         if key in state:
             check_like(owner, f"{name}[{key!r}]", state[key], param)
 

@@ -7,13 +7,13 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from .. import _checks as checks
 from .. import _torch_internals as internals
-from ..meta import checks
-from ..meta.checks import refuse
+from .._checks import refuse
 from . import _options
 from ._batch import Batch, by_place
 
-_NORM = checks.Range("a number >= 0, inf or NaN", lambda value: not value < 0)
+_NORM = checks.Range("a number >= 0, inf or NaN", 0, math.inf, takes_nan=True)
 
 
 def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) -> torch.Tensor:

@@ -6,8 +6,8 @@ from typing import Any, NamedTuple
 
 import torch
 
-from ..meta.checks import dtype_text
-from . import _options
+from .._checks import dtype_text
+from . import _encoding
 from ._values import Group
 
 OPTIONS = ("master_weights", "state_dtype", "stochastic_rounding", "rounding_seed", "max_grad_norm")
@@ -38,7 +38,7 @@ def losses(
     ours: Group,
     loaded: Group,
     states: Mapping[torch.Tensor, Mapping[str, Any]],
-    moment_names: Sequence[str],
+    state_names: Sequence[str],
     as_saved: Group,
 ) -> Iterator[Loss]:
     for name in ("master_weights", "stochastic_rounding"):
@@ -51,14 +51,15 @@ def losses(
         yield Loss(_TURNED_OFF, f"max_grad_norm={asked}")
 
     for param, state in states.items():
-        with_master = as_saved.get("master_weights") and _options.has_master(param, loaded)
-        if with_master and "master_param" not in state:
+        with_master = as_saved.get("master_weights") and _encoding.has_master(param, loaded)
+        if with_master and _encoding.MASTER not in state:
             yield Loss(_INCOMPLETE, "master weights")
-        if as_saved.get("master_weights") and not with_master and "master_param" in state:
+        if as_saved.get("master_weights") and not with_master and _encoding.MASTER in state:
             yield Loss(_NO_PLACE, "master weights")
-        dtype, found = _options.moment_dtype(param, loaded), state[moment_names[0]].dtype
+        dtype = _encoding.state_dtype(param, loaded)
+        found = [state[name].dtype for name in state_names if name in state]
         demanded = with_master or as_saved.get("state_dtype") is not None
-        if demanded and torch.promote_types(dtype, found) != found:
+        if demanded and any(torch.promote_types(dtype, each) != each for each in found):
             yield Loss(_INCOMPLETE, f"moments in {dtype_text(dtype)}")
 
 

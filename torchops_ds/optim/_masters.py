@@ -5,9 +5,8 @@ from typing import Any
 
 import torch
 
-from ..meta.call import NARROW_DTYPES
-from ..meta.checks import dtype_text, refuse
-from . import _options, _shards
+from .._checks import NARROW_DTYPES, dtype_text, refuse
+from . import _encoding, _shards
 from ._checkpoint import State, check_like
 from ._values import Group
 
@@ -39,13 +38,13 @@ def checked_weights(
             if name in weights:  # a tied weight may be stored under one of its names only
                 values[param] = value = weights[name]
                 check_like(owner, f"weights[{name!r}]", value, param)
-                if _options.has_master(param, groups[param]) and value.dtype in NARROW_DTYPES:
+                if _encoding.has_master(param, groups[param]) and value.dtype in NARROW_DTYPES:
                     expected = "float32 (take the state_dict before the model is cast)"
                     refuse(owner, f"weights[{name!r}]", expected, dtype_text(value.dtype))
     for param, name in first_names.items():
         if param not in values:
             refuse(owner, "weights", f"the key {name!r}", f"{len(weights)} others")
-    if not any(_options.has_master(param, groups[param]) for param in values):
+    if not any(_encoding.has_master(param, groups[param]) for param in values):
         expected = "16-bit parameters and master_weights=True (cast the model first)"
         refuse(owner, "model", expected, "no parameter with a master")
     return values
@@ -55,8 +54,8 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
     value = _shards.split_like(param, value.detach())
     if _shards.is_sharded(param):
         value = _shards.local_grad(param, value)
-    if "master_param" in state:
-        value = _shards.local(state["master_param"]).copy_(value)
+    if _encoding.MASTER in state:
+        value = _shards.local(state[_encoding.MASTER]).copy_(value)
     _shards.local(param).copy_(value)
     torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
 
@@ -83,8 +82,8 @@ def float32_entries(
         if not isinstance(value, torch.Tensor):
             continue
         if value not in done and value.dtype in NARROW_DTYPES:
-            has_master = value in groups and _options.has_master(value, groups[value])
-            master = states.get(value, {}).get("master_param") if has_master else None
+            has_master = value in groups and _encoding.has_master(value, groups[value])
+            master = states.get(value, {}).get(_encoding.MASTER) if has_master else None
             done[value] = _widened(value, master)
         entries[name] = done.setdefault(value, value.detach())
     return entries

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from ..meta.checks import refuse
+from .._checks import refuse
 
 
 def is_sharded(param: torch.Tensor) -> bool:
@@ -16,7 +16,7 @@ def is_sharded(param: torch.Tensor) -> bool:
 
 
 def local(tensor: Any) -> torch.Tensor:
-    return tensor.detach().to_local() if is_sharded(tensor) else tensor
+    return internals.shard_of(tensor) if is_sharded(tensor) else tensor
 
 
 def spread_like(param: torch.Tensor, part: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,8 @@ import weakref
 
 import torch
 
-from .. import _library
+SCHEMA = "_watch_skips_(Tensor(a!) count, SymInt number) -> ()"
+"""A graph runs no Python but an op's. This one claims to write, so that it is kept."""
 
 WINDOW = 50
 """So many skipped steps in a row are more than a GradScaler needs to find its scale."""
@@ -75,11 +76,3 @@ def count_if_skipped(
 def _watch_skips_(count: torch.Tensor, number: int) -> None:
     if (watch := _watches.get(number)) is not None:
         watch.observe(count)
-
-
-def register_watch_op() -> None:
-    """A graph runs no Python but an op's. This one claims to write, so that it is kept."""
-    op = "_watch_skips_"
-    _library.define([f"{op}(Tensor(a!) count, SymInt number) -> ()"], uncapturable=[op])
-    _library.register_fake(op, lambda count, number: None)
-    _library.register_on_every_device(op, _watch_skips_)

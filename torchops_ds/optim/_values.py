@@ -7,8 +7,7 @@ from typing import Any
 
 import torch
 
-from ..meta.call import FLOAT_DTYPES
-from ..meta.checks import dtype_text
+from .._checks import FLOAT_DTYPES, dtype_text
 
 Group = dict[str, Any]
 
@@ -52,7 +51,7 @@ def normalized(group: Group, names: Iterable[str]) -> Group:
     options["state_dtype"] = named_dtype(options["state_dtype"])
     if options["max_grad_norm"] is None:
         options["max_grad_norm"] = 0.0
-    if isinstance(options["betas"], torch.Tensor) and options["betas"].dim() == 1:
+    if isinstance(options.get("betas"), torch.Tensor) and options["betas"].dim() == 1:
         options["betas"] = options["betas"].unbind()
     return options
 

@@ -1,63 +1,64 @@
-"""Widens a slot's tensors for the rules and narrows the results, without waiting for the device."""
+"""Widens a call's tensors for the rules and narrows the results, without waiting for the device."""
 
 import math
+from collections.abc import Iterator
+from dataclasses import dataclass
+from typing import Any
 
 import torch
 
-from ..meta.call import Scalar, Slot
-from ..meta.checks import LOWEST_RATE
-from ..meta.steps import Step
+from .._call import Call
+from .._checks import NARROW_DTYPES, RATE
 from . import rounding
+
+Scalar = float | torch.Tensor
+"""A number that the host knows, or a 0-dim tensor whose value it must not wait for."""
 
 
 def _effective_rate(lr: Scalar) -> Scalar:
     if isinstance(lr, torch.Tensor):
-        return torch.where(lr >= LOWEST_RATE, lr.clamp(min=0), lr)
+        return torch.where(lr >= RATE.low, lr.clamp(min=0), lr)
     return max(lr, 0.0)
 
 
 def _shrink_for(grad_scale: Scalar) -> Scalar:
-    """Note [Large loss scales] in csrc/ops/rules/rule.h."""
+    """Note [Large loss scales] in csrc/ops/common/rule.h."""
     if isinstance(grad_scale, torch.Tensor):
         return torch.exp2(-grad_scale.log2().floor().clamp(0, 126))
     return 2.0 ** -min(max(math.frexp(grad_scale)[1] - 1, 0), 126)
 
 
 class Settings:
-    """The scalars of a call. Only float64 tensors make them float64, which a device may lack."""
+    """The scalars of a call. Only float64 tensors make them float64, which a device may lack.
 
-    def __init__(self, step: Step) -> None:
-        dtype = step.call.norm_dtype
+    The rule's inputs are attributes.
+    """
 
-        def number(value: Scalar) -> Scalar:
-            if not isinstance(value, torch.Tensor):
-                return value
-            return value.reshape(()).to(torch.promote_types(value.dtype, dtype))
-
-        self.step = step
-        self.lr, self.eps = _effective_rate(number(step.lr)), number(step.eps)
-        self.beta1, self.beta2 = number(step.beta1), number(step.beta2)
-        self.weight_decay = number(step.weight_decay)
-        scale = number(step.grad_scale)
+    def __init__(self, call: Call) -> None:
+        self._call = call
+        self.lr = _effective_rate(self._number("lr", 0.0))
+        scale = self._number("grad_scale", 1.0)
         self.grad_shrink = _shrink_for(scale)
-        self.grad_factor = (-1 if step.maximize else 1) / (scale * self.grad_shrink)
-        self.skip = number(step.found_inf) != 0
-        if step.max_grad_norm > 0:
-            norm = number(step.grad_norm)
-            clip = step.max_grad_norm / (norm + 1e-6)
+        self.grad_factor = (-1 if call.values.get("maximize") else 1) / (scale * self.grad_shrink)
+        self.skip = self._number("found_inf", 0.0) != 0
+        if limit := call.values.get("max_grad_norm"):
+            norm = self._number("grad_norm", 0.0)
+            clip = limit / (norm + 1e-6)
             limited = clip.clamp(max=1) if isinstance(clip, torch.Tensor) else min(clip, 1)
             self.grad_factor = self.grad_factor * limited
             self.skip = self.skip | (norm - norm != 0)
 
-    def correction(self, beta: Scalar, count: Scalar) -> Scalar:
-        """1 - beta**count, in a form that keeps its precision in float32."""
-        if not self.step.bias_correction:
-            return 1.0
-        if isinstance(beta, torch.Tensor):
-            return -torch.expm1(beta.log() * count)
-        if isinstance(count, torch.Tensor):
-            return -torch.expm1((math.log(beta) if beta > 0 else -math.inf) * count)
-        return 1 - beta**count
+    def __getattr__(self, name: str) -> Any:
+        return vars(self).setdefault(name, self._number(name, None))
+
+    def _number(self, name: str, default: float | None) -> Any:
+        value = self._call.values.get(name)
+        if not isinstance(value, torch.Tensor):
+            return default if value is None else value
+        if value.is_cpu:
+            return float(value)
+        dtype = torch.promote_types(value.dtype, self._call.sum_dtype)
+        return value.reshape(()).to(self._call.device, dtype)
 
     def unless_skipped(self, new: torch.Tensor, old: torch.Tensor | float) -> torch.Tensor:
         if isinstance(self.skip, torch.Tensor):
@@ -67,47 +68,71 @@ class Settings:
         return old if isinstance(old, torch.Tensor) else torch.full_like(new, old)
 
 
+@dataclass
 class Operands:
-    def __init__(self, slot: Slot, settings: Settings) -> None:
-        self._slot, self._settings = slot, settings
-        self._dtype = torch.promote_types(slot.param.dtype, torch.float32)
+    """One parameter with its gradient and state."""
+
+    settings: Settings
+    param: torch.Tensor
+    raw_grad: torch.Tensor
+    stored: list[torch.Tensor]
+    step: torch.Tensor | None
+    master: torch.Tensor | None
+    copy: torch.Tensor | None
+    rounding_key: int | None
+
+    def __post_init__(self) -> None:
+        self._dtype = torch.promote_types(self.param.dtype, torch.float32)
         self._bits: torch.Tensor | None = None
-        self.count: Scalar = settings.step.number
-        if slot.step is not None:
-            self.count = slot.step.reshape(()).to(self._dtype) + 1
+        self.count: Any = self.settings.step
+        if self.step is not None:
+            self.count = self.step.reshape(()).to(self._dtype) + 1
 
     def weight(self) -> torch.Tensor:
-        param, master = self._slot.param, self._slot.master
+        param, master = self.param, self.master
         if master is None:
             return param.to(self._dtype)
         # Note [Stale masters] in csrc/ops/common/element.h.
         return torch.where(master.to(param.dtype) == param, master, param.to(self._dtype))
 
     def grad(self) -> torch.Tensor:
-        settings = self._settings
-        return self._slot.grad.to(self._dtype) * settings.grad_shrink * settings.grad_factor
+        return self.raw_grad.to(self._dtype) * self.settings.grad_shrink * self.settings.grad_factor
 
-    def moments(self) -> list[torch.Tensor]:
-        return [moment.to(self._dtype) for moment in self._slot.moments]
+    def states(self) -> list[torch.Tensor]:
+        return [state.to(self._dtype) for state in self.stored]
 
-    def store_moments(self, *values: torch.Tensor) -> None:
-        for role, (moment, value) in enumerate(zip(self._slot.moments, values, strict=True)):
-            self._store(moment, value, rounding.EXP_AVG + role)
+    def store_states(self, *values: torch.Tensor) -> None:
+        for role, (state, value) in enumerate(zip(self.stored, values, strict=True)):
+            self._store(state, value, rounding.FIRST_STATE + role)
 
     def store_weight(self, value: torch.Tensor) -> None:
         """The last store of a step: it advances the count."""
-        slot = self._slot
-        weight, copy = (slot.param, slot.copy) if slot.master is None else (slot.master, slot.param)
+        weight, copy = (self.param, self.copy) if self.master is None else (self.master, self.param)
         self._store(weight, value, rounding.WEIGHT)
         if copy is not None:
             self._store(copy, weight, None)
-        if slot.step is not None:
-            self._store(slot.step, slot.step + 1, None)
+        if self.step is not None:
+            self._store(self.step, self.step + 1, None)
 
     def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None) -> None:
-        key = self._slot.rounding_key
+        key = self.rounding_key
         if key is not None and role is not None and target.dtype == torch.bfloat16:
             if self._bits is None:
-                self._bits = rounding.draw(self._slot.param, key, torch.as_tensor(self.count))
+                self._bits = rounding.draw(self.param, key, torch.as_tensor(self.count))
             value = rounding.round_stochastically(value.float(), self._bits, role)
-        target.copy_(self._settings.unless_skipped(value.to(target.dtype), target))
+        target.copy_(self.settings.unless_skipped(value.to(target.dtype), target))
+
+
+def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
+    assert call.op.rule is not None
+    states = [call.tensors(f"{name}s") for name in call.op.rule.states]
+    steps, masters = iter(call.tensors("steps")), iter(call.tensors("master_params"))
+    keys = iter(call.values.get("rounding_keys") or [])
+    copy = next((copy for copy in call.tensors("copies") if copy.numel()), None)
+    for param, grad, *own in zip(
+        call.tensors("params"), call.tensors("grads"), *states, strict=True
+    ):
+        master = next(masters, None) if param.dtype in NARROW_DTYPES else None
+        yield Operands(
+            settings, param, grad, own, next(steps, None), master, copy, next(keys, None)
+        )

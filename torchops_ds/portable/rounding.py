@@ -1,4 +1,4 @@
-"""Stochastic rounding with the random bits of csrc/ops/rules/rounding.h, in int64 arithmetic."""
+"""Stochastic rounding with the random bits of csrc/ops/common/rounding.h, in int64 arithmetic."""
 
 from typing import Any
 
@@ -6,7 +6,7 @@ import torch
 
 _WORD = 0xFFFFFFFF
 
-WEIGHT, EXP_AVG, EXP_AVG_SQ = range(3)
+WEIGHT, FIRST_STATE = range(2)
 
 
 def _times(x: Any, factor: int) -> Any:
@@ -39,7 +39,7 @@ def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Te
 
 def round_stochastically(value: torch.Tensor, bits: torch.Tensor, role: int) -> torch.Tensor:
     """float32 values that bfloat16 holds exactly."""
-    if role == EXP_AVG:
+    if role == FIRST_STATE:
         dither = bits & 0xFFFF
     else:
         dither = (bits if role == WEIGHT else _times(bits, 0x9E3779B1)) >> 16

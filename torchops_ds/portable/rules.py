@@ -1,83 +1,116 @@
-"""The rules of csrc/ops/rules/, on whole tensors."""
+"""The rules of csrc/ops/rules/, on whole tensors, under the names that they declare."""
+
+import math
 
 import torch
 
-from .operands import Operands, Settings
+from .._checks import refuse
+from .operands import Operands, Scalar, Settings
 
 
-def _advance_moments(
-    tensors: Operands, s: Settings, grad: torch.Tensor
-) -> tuple[torch.Tensor, torch.Tensor]:
-    exp_avg, exp_avg_sq = tensors.moments()
-    exp_avg = s.beta1 * exp_avg + (1 - s.beta1) * grad
-    exp_avg_sq = s.beta2 * exp_avg_sq + (1 - s.beta2) * grad * grad
-    tensors.store_moments(exp_avg, exp_avg_sq)
-    return exp_avg, exp_avg_sq
+def _correction(s: Settings, beta: Scalar, count: Scalar) -> Scalar:
+    """1 - beta**count, in a form that keeps its precision in float32."""
+    if not s.bias_correction:
+        return 1.0
+    if isinstance(beta, torch.Tensor):
+        return -torch.expm1(beta.log() * count)
+    if isinstance(count, torch.Tensor):
+        return -torch.expm1((math.log(beta) if beta > 0 else -math.inf) * count)
+    return 1 - beta**count
 
 
-def _adam_gradient(tensors: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
-    return tensors.grad() if s.step.decoupled_decay else tensors.grad() + s.weight_decay * weight
+def _moments(t: Operands, s: Settings, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    mean, variance, *_ = t.states()
+    return s.beta1 * mean + (1 - s.beta1) * grad, s.beta2 * variance + (1 - s.beta2) * grad * grad
 
 
-def _adam_movement(
-    tensors: Operands, s: Settings, exp_avg: torch.Tensor, exp_avg_sq: torch.Tensor
-) -> torch.Tensor:
-    step_size = s.lr / s.correction(s.beta1, tensors.count)
-    root_correction = s.correction(s.beta2, tensors.count) ** -0.5
-    return step_size * (exp_avg / (exp_avg_sq.sqrt() * root_correction + s.eps))
+def _decayed(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
+    """The gradient with L2 decay."""
+    return t.grad() if s.adam_w_mode else t.grad() + s.weight_decay * weight
 
 
-def adam(tensors: Operands, s: Settings) -> None:
-    weight = tensors.weight()
-    moments = _advance_moments(tensors, s, _adam_gradient(tensors, s, weight))
-    shrink = s.lr * s.weight_decay if s.step.decoupled_decay else 0
-    tensors.store_weight(weight - (shrink * weight + _adam_movement(tensors, s, *moments)))
+def _movement(t: Operands, s: Settings, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
+    step_size = s.lr / _correction(s, s.beta1, t.count)
+    root_correction = _correction(s, s.beta2, t.count) ** -0.5
+    return step_size * (mean / (variance.sqrt() * root_correction + s.eps))
 
 
-def adam_rollback(tensors: Operands, s: Settings) -> None:
-    exp_avg, exp_avg_sq = tensors.moments()
-    shrink = s.lr * s.weight_decay if s.step.decoupled_decay else 0
-    weight = (tensors.weight() + _adam_movement(tensors, s, exp_avg, exp_avg_sq)) / (1 - shrink)
-    if s.step.number == 1:
-        tensors.store_moments(torch.zeros_like(weight), torch.zeros_like(weight))
+def _shrink(s: Settings) -> Scalar:
+    return s.lr * s.weight_decay if s.adam_w_mode else 0
+
+
+def adam(t: Operands, s: Settings) -> None:
+    weight = t.weight()
+    moments = _moments(t, s, _decayed(t, s, weight))
+    t.store_states(*moments)
+    t.store_weight(weight - (_shrink(s) * weight + _movement(t, s, *moments)))
+
+
+def amsgrad(t: Operands, s: Settings) -> None:
+    weight = t.weight()
+    mean, variance = _moments(t, s, _decayed(t, s, weight))
+    largest = t.states()[2].maximum(variance)
+    t.store_states(mean, variance, largest)
+    t.store_weight(weight - (_shrink(s) * weight + _movement(t, s, mean, largest)))
+
+
+def adam_rollback(t: Operands, s: Settings) -> None:
+    if not all(tensor.isfinite().all() for tensor in (t.raw_grad, t.param, *t.stored)):
+        expected = "finite values (a step that met inf or NaN cannot be undone)"
+        refuse("adam_rollback", "grad, param and moments", expected, "inf or NaN")
+    mean, variance = t.states()
+    weight = (t.weight() + _movement(t, s, mean, variance)) / (1 - _shrink(s))
+    if t.count == 1:
+        t.store_states(torch.zeros_like(weight), torch.zeros_like(weight))
     else:
-        grad = _adam_gradient(tensors, s, weight)
-        tensors.store_moments(
-            (exp_avg - (1 - s.beta1) * grad) / s.beta1,
-            ((exp_avg_sq - (1 - s.beta2) * grad * grad) / s.beta2).clamp(min=0),
+        grad = _decayed(t, s, weight)
+        t.store_states(
+            (mean - (1 - s.beta1) * grad) / s.beta1,
+            ((variance - (1 - s.beta2) * grad * grad) / s.beta2).clamp(min=0),
         )
-    tensors.store_weight(weight)
+    t.store_weight(weight)
 
 
-def lion(tensors: Operands, s: Settings) -> None:
-    weight, grad, (exp_avg,) = tensors.weight(), tensors.grad(), tensors.moments()
-    blend = s.beta1 * exp_avg + (1 - s.beta1) * grad
+def lion(t: Operands, s: Settings) -> None:
+    weight, grad, (mean,) = t.weight(), t.grad(), t.states()
+    blend = s.beta1 * mean + (1 - s.beta1) * grad
     sign = torch.where(blend == blend, blend.sign(), blend)  # torch's sign of NaN is 0
-    tensors.store_moments(s.beta2 * exp_avg + (1 - s.beta2) * grad)
-    tensors.store_weight(weight - s.lr * (sign + s.weight_decay * weight))
+    t.store_states(s.beta2 * mean + (1 - s.beta2) * grad)
+    t.store_weight(weight - s.lr * (sign + s.weight_decay * weight))
 
 
-def _lamb_direction(tensors: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
-    exp_avg, exp_avg_sq = tensors.moments()
-    inside = s.step.eps_inside_sqrt
-    denominator = (exp_avg_sq + s.eps).sqrt() if inside else exp_avg_sq.sqrt() + s.eps
-    return exp_avg / denominator + s.weight_decay * weight
+def _lamb_direction(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
+    mean, variance = t.states()
+    denominator = (variance + s.eps).sqrt() if s.eps_inside_sqrt else variance.sqrt() + s.eps
+    return mean / denominator + s.weight_decay * weight
 
 
-def lamb_moments(tensors: Operands, s: Settings) -> torch.Tensor:
+def lamb_sums(t: Operands, s: Settings) -> torch.Tensor:
     """Advance the moments; return the squared norms of the weight and of the direction."""
-    _advance_moments(tensors, s, tensors.grad())
-    weight = tensors.weight()
-    direction = _lamb_direction(tensors, s, weight)
-    return s.unless_skipped(torch.stack([(x * x).sum() for x in (weight, direction)]), 0.0)
+    t.store_states(*_moments(t, s, t.grad()))
+    weight = t.weight()
+    return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(t, s, weight))])
 
 
-def lamb_apply(tensors: Operands, s: Settings, squared_norms: torch.Tensor) -> torch.Tensor:
+def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     """Move the weight; return the trust ratio."""
-    weight_norm, direction_norm = squared_norms.sqrt().unbind()
-    ratio = (weight_norm / direction_norm).clamp(s.step.min_coeff, s.step.max_coeff)
+    weight_norm, direction_norm = sums.sqrt().unbind()
+    ratio = (weight_norm / direction_norm).clamp(s.min_coeff, s.max_coeff)
     ratio = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
-    correction = s.correction(s.beta2, tensors.count) ** 0.5 / s.correction(s.beta1, tensors.count)
-    weight = tensors.weight()
-    tensors.store_weight(weight - s.lr * correction * ratio * _lamb_direction(tensors, s, weight))
-    return s.unless_skipped(ratio, 1.0)
+    correction = _correction(s, s.beta2, t.count) ** 0.5 / _correction(s, s.beta1, t.count)
+    weight = t.weight()
+    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t, s, weight))
+    return ratio
+
+
+def plain_sgd(t: Operands, s: Settings) -> None:
+    weight = t.weight()
+    t.store_weight(weight - s.lr * _decayed(t, s, weight))
+
+
+def sgd(t: Operands, s: Settings) -> None:
+    weight, (buffer,) = t.weight(), t.states()
+    grad, starts = _decayed(t, s, weight), (t.count == 1) | (s.momentum == 0)
+    buffer = torch.where(starts, grad, s.momentum * buffer + (1 - s.dampening) * grad)
+    t.store_states(buffer)
+    t.store_weight(weight - s.lr * (grad + s.momentum * buffer if s.nesterov else buffer))

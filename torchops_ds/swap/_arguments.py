@@ -6,7 +6,7 @@ import os
 from typing import Any
 
 from .. import _C
-from ..meta.swap import LARGEST_FILE
+from ._checks import LARGEST_FILE
 
 PathArgument = str | bytes | os.PathLike[Any]
 

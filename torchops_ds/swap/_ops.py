@@ -1,13 +1,11 @@
 """The kernels of the swap ops. They use only ATen copies, so they serve every device."""
 
 import os
-from collections.abc import Callable, Sequence
-from typing import Any
 
 import torch
 
-from .. import _C, _library
-from ..meta import swap as fakes
+from .. import _C
+from . import _checks as checks
 from . import _memory as memory
 from ._queue import queues
 
@@ -16,13 +14,13 @@ STAGE_BYTES = 16 << 20
 
 
 def swap_out(token: torch.Tensor, tensor: torch.Tensor, path: str, offset: int = 0) -> None:
-    fakes.swap_out(token, tensor, path, offset)
+    checks.swap_out(token, tensor, path, offset)
     memory.check_backed("swap_out", "tensor", tensor)
     _write(queues.resolve("swap_out", token), tensor, os.fsencode(path), offset)
 
 
 def swap_in(token: torch.Tensor, out: torch.Tensor, path: str, offset: int = 0) -> None:
-    fakes.swap_in(token, out, path, offset)
+    checks.swap_in(token, out, path, offset)
     memory.check_backed("swap_in", "out", out)
     queue, file = queues.resolve("swap_in", token), os.fsencode(path)
     prefetched = queue.take(file, offset, out.nbytes)
@@ -35,7 +33,7 @@ def swap_in(token: torch.Tensor, out: torch.Tensor, path: str, offset: int = 0) 
 
 
 def swap_out_async(token: torch.Tensor, tensor: torch.Tensor, path: str, offset: int = 0) -> None:
-    fakes.swap_out_async(token, tensor, path, offset)
+    checks.swap_out_async(token, tensor, path, offset)
     memory.check_backed("swap_out_async", "tensor", tensor)
     queue, file = queues.resolve("swap_out_async", token), os.fsencode(path)
     snapshot = queue.reserve(tensor.nbytes) if tensor.nbytes else None
@@ -47,12 +45,12 @@ def swap_out_async(token: torch.Tensor, tensor: torch.Tensor, path: str, offset:
 
 
 def swap_prefetch(token: torch.Tensor, path: str, nbytes: int, offset: int = 0) -> None:
-    fakes.swap_prefetch(token, path, nbytes, offset)
+    checks.swap_prefetch(token, path, nbytes, offset)
     queues.resolve("swap_prefetch", token).prefetch(os.fsencode(path), offset, nbytes)
 
 
 def swap_wait(token: torch.Tensor) -> None:
-    fakes.swap_wait(token)
+    checks.swap_wait(token)
     queues.resolve("swap_wait", token).wait()
 
 
@@ -100,20 +98,3 @@ def _read(queue: _C.SwapQueue, out: torch.Tensor, path: bytes, offset: int) -> N
         arrived = part, staged
     assert arrived is not None
     memory.copy(*arrived)
-
-
-def register_kernels(schemas: Sequence[str], kernels: Sequence[Callable[..., None]]) -> None:
-    """Each kernel has the name of its op and of its fake."""
-    _library.define(schemas, uncapturable=[kernel.__name__ for kernel in kernels])
-    for kernel in kernels:
-        _library.register_fake(kernel.__name__, getattr(fakes, kernel.__name__))
-        _library.register_on_every_device(kernel.__name__, kernel)
-
-
-def register_swap_ops() -> None:
-    kernels: list[Any] = [swap_out, swap_in, swap_out_async, swap_prefetch, swap_wait]
-    register_kernels(_C.swap_schemas(), kernels)
-    # Torch's own handling of these bits would copy the whole tensor, and write the copy back.
-    for kernel in kernels:
-        for key in ("Conjugate", "Negative"):
-            _library.register(kernel.__name__, key, torch.library.fallthrough_kernel)

@@ -3,6 +3,7 @@ import math
 import os
 import threading
 import time
+import warnings
 from collections.abc import Callable, Iterable
 from types import TracebackType
 from typing import Any
@@ -11,16 +12,17 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .. import _C
+from .. import _checks as checks
 from .. import _torch_internals as internals
-from ..meta import checks
-from ..meta.checks import refuse
-from ..optim import FusedAdam, _options, _shards
-from ..optim._base import Norm, lasting_tensors
-from ..optim._batch import Batch, rounding_key
-from ..optim._checkpoint import Checkpoint, State
+from .._checks import refuse
+from .._stores.memory import dense_strides
+from ..optim import FusedAdam, _encoding, _late_weights, _shards
+from ..optim._batch import Batch
+from ..optim._driver import Norm, lasting_tensors
 from ..optim._values import Group, plain
-from ._process import OWNER, WorkerProcess
-from ._shared import SLOTS, Mirror, Spec
+from ._process import OWNER
+from ._shared import Spec
+from ._store import Chosen, WorkerStore
 
 # How long an exception that leaves the `with` block waits for outstanding updates.
 _GRACE_SECONDS = 5.0
@@ -39,7 +41,7 @@ class AdamWorker(FusedAdam):
         cores: the worker runs one thread pinned to each. By default, the upper half of the cores
             that this process may use.
 
-    All other arguments, and the checkpoints, are FusedAdam's.
+    All other arguments but `swap_dir`, and the checkpoints, are FusedAdam's.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> with AdamWorker([p], lr=0.1) as worker:
@@ -51,27 +53,23 @@ class AdamWorker(FusedAdam):
     tensor([0.9000, 0.9000])
     """
 
-    _first_unchecked_batch = 0
-    _process: WorkerProcess | None
-    _group_sizes: list[int]  # that the process knows of
-    # By parameter number: those whose new weights have yet to reach the model, and the version
-    # that each had when it last equalled its mirror.
-    _outstanding: dict[int, torch.Tensor]
-    _versions: dict[int, int]
+    _store: WorkerStore
+    _closed = False
 
     def __init__(
         self, params: ParamsT, *args: Any, cores: Iterable[int] | None = None, **options: Any
     ) -> None:
-        self._cores = _checked_cores(cores)
-        self._closed = False
-        self._forget_process()
+        if options.get("swap_dir") is not None:
+            refuse(OWNER, "swap_dir", "None (the state is in shared memory)", options["swap_dir"])
+        store = WorkerStore(_checked_cores(cores))
         super().__init__(params, *args, **options)
+        self._store = store
 
     def __enter__(self) -> "AdamWorker":
-        self._running_process()
+        self._start_if_needed({})
         return self
 
-    def __exit__(
+    def __exit__(  # type: ignore[override]
         self,
         kind: type[BaseException] | None,
         error: BaseException | None,
@@ -86,7 +84,7 @@ class AdamWorker(FusedAdam):
     @property
     def pid(self) -> int | None:
         """The id of the worker's process, if one has been started and not closed."""
-        return None if self._closed or self._process is None else self._process.id
+        return None if self._closed or self._store.process is None else self._store.process.id
 
     @internals.never_traced
     def submit(self, *, grad_norm: Norm = None) -> None:
@@ -109,9 +107,9 @@ class AdamWorker(FusedAdam):
         if not self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
             return False
         try:
-            if not self._drain(0, deadline - time.monotonic()):
+            if not self._store.drain(0, deadline - time.monotonic()):
                 return False
-            edited = self._deliver()
+            edited = self._store.deliver(self.state)
         finally:
             self._lock.release()
         if edited:
@@ -130,164 +128,132 @@ class AdamWorker(FusedAdam):
         with torch.enable_grad():
             loss = None if closure is None else closure()
         with self._lock:
+            is_first = not self.state
             launch = self._stage(grad_norm)  # into the free slot, while the previous update runs
             self.wait()
             launch()
+            if is_first and internals.is_making_state_for_a_checkpoint():
+                self.wait()
         return loss
 
     def close(self) -> None:
         """Wait, and end the process. `state_dict` still works afterwards."""
         self._close(None)
 
+    def state_dict(self) -> dict[str, Any]:
+        """FusedAdam's, after a `wait`. It resumes beside a model that was saved before or after."""
+        with self._lock:
+            late = self._store.outstanding
+            sums = {number: _late_weights.sum_of_bits(param) for number, param in late.items()}
+            saved = super().state_dict()
+        for number in sums.keys() & saved["state"].keys():
+            saved["state"][number] = _late_weights.noted(
+                saved["state"][number], late[number], sums[number]
+            )
+        return saved
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """FusedAdam's. It replaces the worker's process, a dead one too."""
         with self._lock:
             with contextlib.suppress(RuntimeError):
-                self._drain(0)
-                self._deliver()
+                self.wait()
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "_cores": self._cores}
+        return {**super().__getstate__(), "_cores": self._store.cores}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if "_cores" in state:  # a copy, and not load_state_dict
-            self._closed = False
-            self._forget_process()
         super().__setstate__(state)
+        if "_cores" in state:  # a copy, and not load_state_dict
+            self._store = WorkerStore(state["_cores"])
 
-    def _install(self, checkpoint: Checkpoint, **attributes: Any) -> None:
-        process = self._process
-        super()._install(checkpoint, **attributes, **_no_process())
-        if process is not None:
-            process.stop()
-
-    def _gather_state(self, batch: Batch) -> None:
-        super()._gather_state(batch)
-        if batch.place.device.type != "cpu":  # the state is on the host, where no op would take it
-            batch.moments, batch.steps, batch.masters = [], [], None
-
-    def _fill_state(self, state: State, param: torch.Tensor, group: Group) -> None:
-        if "step" not in state:  # spares the others a trip to the host
-            super()._fill_state(state, param.detach().cpu(), group)
+    def _settle(self) -> None:
+        if not self._store.outstanding:
+            return
+        try:
+            self._store.drain(0)
+        except RuntimeError as error:
+            if not self._store.has_stopped_whole():
+                raise
+            warnings.warn(f"{error}; the state is that of its last update", stacklevel=3)
+            self._store.deliver(self.state)
+        else:
+            self.wait()
 
     @torch.no_grad()
     def _stage(self, grad_norm: Norm) -> Callable[[], None]:
-        """Copy the gradients to a free slot. Returns what submits them."""
-        process = self._running_process()
+        """Check everything, and copy the gradients. Returns what submits them."""
         batches = self._gather()
-        tensors = self._controls(batches, grad_norm)
+        chosen = {
+            b.first_number + i: p for b in batches for i, p in zip(b.indices, b.owners, strict=True)
+        }
+        self._gather_state(batches)
+        self._expect_apart(batches, chosen)
+        self._start_if_needed(chosen)
+        controls = self._controls(batches, grad_norm)
         if not batches:
-            return lambda: self._report_controls(tensors)
-        controls = {
+            return lambda: self._report_controls(controls)
+        numbers = {
             name: checks.checked(OWNER, name, float(value), _CONTROL_RANGES.get(name, checks.ANY))
-            for name, value in tensors.items()
+            for name, value in controls.items()
             if value is not None
         }
-        inputs = [_step_inputs(group, controls) for group in self.param_groups]
-        chosen = {
-            batch.first_number + index: param
-            for batch in batches
-            for index, param in zip(batch.indices, batch.owners, strict=True)
-        }
-        grads: dict[int, Any] = {number: param.grad for number, param in chosen.items()}
-        for number, grad in grads.items():
-            _check_grad(number, grad, process.shared.mirrors[number].spec)
+        inputs = [self._inputs(group, numbers) for group in self.param_groups]
+        if self._store.is_behind(chosen, self.state):
+            self.wait()
+        slot = self._store.stage({n: param.grad for n, param in chosen.items()})  # type: ignore[misc]
 
-        self._drain(len(SLOTS) - 1)
-        slot = _C.zenflow_counts(OWNER, process.address)[0] % len(SLOTS)
-        for number, grad in grads.items():
-            process.shared.mirrors[number].grads[slot].copy_(grad)
-        process.shared.wanted[slot].zero_()[list(chosen)] = 1
-
+        @torch.no_grad()
         def launch() -> None:
-            for number, param in chosen.items():
-                if number not in self._outstanding:
-                    self._share(number, param, process.shared.mirrors[number])
-            self._outstanding.update(chosen)
-            _C.zenflow_submit(OWNER, process.address, slot, inputs)
-            self._report_controls(tensors)
+            self._store.launch(slot, chosen, self.state, inputs)
+            self._report_controls(controls)
 
         return launch
 
-    def _share(self, number: int, param: torch.Tensor, mirror: Mirror) -> None:
-        """Bring an idle parameter's mirror up to date: at first, and after the user's edits."""
-        if self._versions.get(number) != internals.version(param):
-            mirror.param.copy_(param.detach())
-            self._versions[number] = internals.version(param)
-        state = self.state[param]
-        for name, shared in mirror.state.items():
-            if not mirror.holds(name, state[name]):
-                shared.copy_(state[name])
-                state[name] = mirror.lend(name)
+    def _expect_apart(self, batches: list[Batch], chosen: Chosen) -> None:
+        """Each parameter has a mirror, so none may share memory, in whichever group."""
+        busy = {param: None for param in self._store.outstanding.values()}
+        params = [*chosen.values(), *busy.keys() - set(chosen.values())]
+        for device in {param.device for param in params} if batches else ():
+            gate, here = torch.empty(0), [param for param in params if param.device == device]
+            torch.ops.deepspeed._check_step_.default(gate, 0, here, None, [])
 
-    def _drain(self, allowed: int, timeout: float = math.inf) -> bool:
-        """Wait until at most `allowed` updates are unfinished."""
-        if self._process is None:
-            return True
-        if self._process.trainer_id != os.getpid():
-            raise RuntimeError(f"{OWNER}: it belongs to the process that this one was forked from")
-        address, deadline = self._process.address, time.monotonic() + timeout
-        while True:
-            # The control block does the counting: Ctrl-C could come between a call and a `+= 1`.
-            submitted, collected = _C.zenflow_counts(OWNER, address)
-            if submitted - collected <= allowed:
-                return True
-            if not _C.zenflow_wait(OWNER, address, max(deadline - time.monotonic(), 0)):
-                return False
-
-    @torch.no_grad()
-    def _deliver(self) -> list[int]:
-        """Copy finished weights to the model, except over the user's edits, which it lists."""
-        if self._process is None:
-            return []
-        for number, param in self._outstanding.items():
-            mirror, state = self._process.shared.mirrors[number], self.state.get(param, {})
-            for name, lent in mirror.lent.items():
-                if state.get(name) is lent and not mirror.holds(name, lent):
-                    state[name] = mirror.lend(name)  # it was moved, and has missed the update
-        edited = [
-            number
-            for number, param in self._outstanding.items()
-            if self._versions.get(number) not in (None, internals.version(param))
-        ]
-        fresh = {number: self._outstanding[number] for number in self._outstanding.keys() - edited}
-        # No version is on record during the copies, so if Ctrl-C ends them they are made again.
-        self._versions = {n: version for n, version in self._versions.items() if n not in fresh}
-        for number, param in fresh.items():
-            param.copy_(self._process.shared.mirrors[number].param)
-        # Only now, as views of one buffer share a version.
-        self._versions.update({number: internals.version(p) for number, p in fresh.items()})
-        self._outstanding = {}
-        return edited
-
-    def _expect_settled(self, action: str) -> None:
-        if self._outstanding:
-            self._drain(0, timeout=0)  # raises if the worker has died
-            raise RuntimeError(
-                f"{OWNER}: {action}: an update is outstanding, so the model and the state do not "
-                "match; call wait() before saving either"
-            )
+    def _inputs(self, group: Group, controls: dict[str, float]) -> _C.ZenFlowInputs:
+        rule = self._family.rule_of(group)
+        values = [float(declared.read(group)) for declared in rule.inputs]
+        return _C.ZenFlowInputs(rule.number, values, bool(group["maximize"]), **controls)
 
     @lasting_tensors()
-    def _running_process(self) -> WorkerProcess:
+    def _start_if_needed(self, chosen: Chosen) -> None:
+        """A process knows the layout of its tensors, so any change of that takes a new one."""
         if self._closed:
             raise RuntimeError(f"{OWNER}: it has been closed")
-        sizes = [len(group["params"]) for group in self.param_groups]
-        if self._process is None or self._group_sizes != sizes:
-            specs = self._specs()
+        groups = [group for group in self.param_groups for _ in group["params"]]
+        specs = {n: self._spec(n, param, groups[n]) for n, param in chosen.items()}
+        if not self._store.fits([len(group["params"]) for group in self.param_groups], specs):
+            numbers = iter(range(len(groups)))
+            every = [
+                [self._spec(next(numbers), p, g) for p in g["params"]] for g in self.param_groups
+            ]
             self.wait()
-            self._stop_process()
-            self._group_sizes = sizes
-            self._process = WorkerProcess(specs, self._cores)
-        return self._process
+            self._store.restart(every)
 
-    def _specs(self) -> list[list[Spec]]:
-        specs: list[list[Spec]] = []
-        for group in self.param_groups:
-            numbered = enumerate(group["params"], sum(map(len, specs)))
-            specs.append([_spec(number, param, group) for number, param in numbered])
-        return specs
+    def _spec(self, number: int, param: torch.Tensor, group: Group) -> Spec:
+        if _shards.is_sharded(param):
+            refuse(OWNER, f"params[{number}]", "a plain tensor", type(param).__name__)
+        if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
+            param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
+        states, present = self._family.rule_of(group).states, self.state.get(param, {})
+        key = _encoding.rounding_key(int(group["rounding_seed"]), number)
+        return Spec(
+            shape=tuple(param.shape),
+            strides=dense_strides(param),
+            dtype=param.dtype,
+            grad_dtype=param.dtype if param.grad is None else param.grad.dtype,
+            arrays=_encoding.arrays(param, group, states, present),
+            has_master=_encoding.has_master(param, group),
+            rounding_key=key if group["stochastic_rounding"] else None,
+        )
 
     def _close(self, timeout: float | None) -> None:
         if self._closed:
@@ -296,20 +262,7 @@ class AdamWorker(FusedAdam):
         try:
             self.wait(timeout)
         finally:
-            if self._process is not None:
-                self._process.stop()
-
-    def _stop_process(self) -> None:
-        if self._process is not None:
-            self._process.stop()
-        self._forget_process()
-
-    def _forget_process(self) -> None:
-        vars(self).update(_no_process())
-
-
-def _no_process() -> dict[str, Any]:
-    return {"_process": None, "_group_sizes": [], "_outstanding": {}, "_versions": {}}
+            self._store.close()
 
 
 def _checked_cores(cores: Iterable[int] | None) -> list[int]:
@@ -321,45 +274,3 @@ def _checked_cores(cores: Iterable[int] | None) -> list[int]:
         refuse(OWNER, "cores", "one or more core numbers", repr(cores))
     _C.ZenFlowThreads(OWNER, chosen)  # refuses here what the worker would refuse later
     return chosen
-
-
-def _spec(number: int, param: torch.Tensor, group: Group) -> Spec:
-    if _shards.is_sharded(param):
-        refuse(OWNER, f"params[{number}]", "a plain tensor", type(param).__name__)
-    if not param.is_floating_point():  # frozen for good, so it needs no room
-        return Spec((0,), (1,), torch.float32, torch.float32, False, None)
-    return Spec(
-        shape=tuple(param.shape),
-        strides=torch.empty_like(param, device="meta").stride(),
-        dtype=param.dtype,
-        moment_dtype=_options.moment_dtype(param, group),
-        has_master=_options.has_master(param, group),
-        rounding_key=(
-            rounding_key(int(group["rounding_seed"]), number)
-            if group["stochastic_rounding"]
-            else None
-        ),
-    )
-
-
-def _check_grad(number: int, grad: torch.Tensor, spec: Spec) -> None:
-    if (grad.layout, grad.dtype, grad.shape) != (torch.strided, spec.dtype, spec.shape):
-        expected = f"dense {checks.dtype_text(spec.dtype)} of shape {checks.shape_text(spec.shape)}"
-        layout = "dense" if grad.layout == torch.strided else "sparse"
-        got = f"{layout} {checks.dtype_text(grad.dtype)} of shape {checks.shape_text(grad.shape)}"
-        refuse(OWNER, f"params[{number}].grad", expected, got)
-
-
-def _step_inputs(group: Group, controls: dict[str, float]) -> _C.ZenFlowInputs:
-    _options.check_hyperparameters(OWNER, group)
-    return _C.ZenFlowInputs(
-        lr=float(group["lr"]),
-        beta1=float(group["betas"][0]),
-        beta2=float(group["betas"][1]),
-        eps=float(group["eps"]),
-        weight_decay=float(group["weight_decay"]),
-        decoupled_decay=bool(group["decoupled_weight_decay"]),
-        bias_correction=bool(group["bias_correction"]),
-        maximize=bool(group["maximize"]),
-        **controls,
-    )

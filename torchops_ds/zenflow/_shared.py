@@ -3,13 +3,14 @@
 import math
 import mmap
 import os
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
 from .. import _C
-from ._members import member
+from .._call import describe
 
 SLOTS = (0, 1)
 _ALIGNMENT = 64  # a cache line
@@ -21,7 +22,9 @@ class Spec(NamedTuple):
     shape: tuple[int, ...]
     strides: tuple[int, ...]
     dtype: torch.dtype
-    moment_dtype: torch.dtype
+    grad_dtype: torch.dtype
+    arrays: dict[str, torch.dtype]
+    """The rule's states, in order, and then any master."""
     has_master: bool
     rounding_key: int | None
 
@@ -37,31 +40,31 @@ class Mirror(NamedTuple):
     param: torch.Tensor
     grads: list[torch.Tensor]
     state: dict[str, torch.Tensor]
-    lent: dict[str, torch.Tensor]
+    lent: weakref.WeakValueDictionary[str, torch.Tensor]
     """What the optimizer's `state` was last given in place of each of those."""
 
     def lend(self, name: str) -> torch.Tensor:
         """An alias with its own storage: sending a tensor to another process moves its storage."""
         with torch.inference_mode(False):
-            self.lent[name] = torch.from_dlpack(self.state[name])
-        return self.lent[name]
+            alias = self.lent[name] = torch.from_dlpack(self.state[name])
+        return alias
 
     def holds(self, name: str, tensor: torch.Tensor) -> bool:
         return tensor is self.lent.get(name) and tensor.data_ptr() == self.state[name].data_ptr()
 
+    def evict(self, name: str) -> None:
+        """Whoever still has the alias keeps its values, in memory of its own."""
+        if (alias := self.lent.get(name)) is not None and self.holds(name, alias):
+            with torch.inference_mode(False):
+                alias.data = alias.clone()
+
     def member(self, number: int, slot: int, wanted: torch.Tensor) -> _C.ZenFlowMember:
-        param = ("params", self.param)
-        weight = ("master_param", self.state["master_param"]) if self.spec.has_master else param
-        moments = [(name, self.state[name]) for name in ("exp_avg", "exp_avg_sq")]
-        return member(
-            number,
-            [weight, ("grads", self.grads[slot]), *moments],
-            param if self.spec.has_master else None,
-            has_master=self.spec.has_master,
-            rounding_key=self.spec.rounding_key,
-            step=self.state["step"],
-            wanted=wanted,
-        )
+        param, grad = ("params", describe(self.param)), ("grads", describe(self.grads[slot]))
+        arrays = [(name, describe(self.state[name])) for name in self.spec.arrays]
+        weight, copy = (arrays.pop(), param) if self.spec.has_master else (param, None)
+        addresses = self.state["step"].data_ptr(), wanted.data_ptr()
+        options = self.spec.has_master, self.spec.rounding_key
+        return _C.ZenFlowMember(number, [weight, grad, *arrays], copy, *options, *addresses)
 
 
 class SharedMemory:
@@ -71,7 +74,7 @@ class SharedMemory:
     """
 
     def __init__(self, descriptor: int, specs: Specs) -> None:
-        self._group_sizes = [len(group) for group in specs]
+        self.group_sizes = [len(group) for group in specs]
         self._file: mmap.mmap | None = None
         self._lay_out(specs)  # a dry run, for the size
         os.ftruncate(descriptor, self._end)
@@ -83,27 +86,23 @@ class SharedMemory:
             mirror.member(number, slot, self.wanted[slot][number])
             for number, mirror in enumerate(self.mirrors)
         )
-        return [[next(found) for _ in range(size)] for size in self._group_sizes]
+        return [[next(found) for _ in range(size)] for size in self.group_sizes]
 
     def _lay_out(self, specs: Specs) -> None:
         self._end = 0
         self.control = self._take(torch.uint8, _C.zenflow_control_size())
         # For each slot and parameter: does it have a gradient there?
-        self.wanted = [self._take(torch.uint8, sum(self._group_sizes)) for _ in SLOTS]
+        self.wanted = [self._take(torch.uint8, sum(self.group_sizes)) for _ in SLOTS]
         self.mirrors = [self._mirror(spec) for group in specs for spec in group]
 
     def _mirror(self, spec: Spec) -> Mirror:
         def like(dtype: torch.dtype) -> torch.Tensor:
             return self._take(dtype, math.prod(spec.shape)).as_strided(spec.shape, spec.strides)
 
-        state = {
-            "step": self._take(torch.float32, 1).view(()),
-            "exp_avg": like(spec.moment_dtype),
-            "exp_avg_sq": like(spec.moment_dtype),
-        }
-        if spec.has_master:
-            state["master_param"] = like(torch.float32)
-        return Mirror(spec, like(spec.dtype), [like(spec.dtype) for _ in SLOTS], state, {})
+        state = {"step": self._take(torch.float32, 1).view(())}
+        state.update({name: like(dtype) for name, dtype in spec.arrays.items()})
+        grads = [like(spec.grad_dtype) for _ in SLOTS]
+        return Mirror(spec, like(spec.dtype), grads, state, weakref.WeakValueDictionary())
 
     def _take(self, dtype: torch.dtype, count: int) -> torch.Tensor:
         start = self._end

@@ -5,28 +5,26 @@
 
 namespace torchops {
 
+// A rule with two passes can also take them one at a time.
+enum class Part { kWhole, kMeasure, kFinish };
+
 // What a device must provide. Arguments are checked; a batch has at least one slot, but any slot
-// may be empty. Unless Settings::skip holds, adam, lion, lamb and lamb_apply end by adding 1 to
-// every Slot::step. A skipped call changes nothing, and reports norms of 0 and ratios of 1.
+// may be empty. A skipped call changes nothing, and gives sums of 0 and reports of 1.
 class Backend {
  public:
   virtual ~Backend() = default;
 
-  virtual void adam(const Batch& batch, const StepInputs& inputs) = 0;
-  virtual void adam_rollback(const Batch& batch, const StepInputs& inputs) = 0;
-  virtual void lion(const Batch& batch, const StepInputs& inputs) = 0;
-
-  // ratios has one entry for each slot, and squared_norms two: the weight's, then the direction's.
-  virtual void lamb(const Batch& batch, const StepInputs& inputs, Array ratios) = 0;
-  virtual void lamb_moments(const Batch& batch, const StepInputs& inputs, Array squared_norms) = 0;
-  virtual void lamb_apply(const Batch& batch, const StepInputs& inputs, Array squared_norms,
-                          Array ratios) = 0;
+  // Runs the rule that `inputs` names. Moving the weights adds 1 to every Slot::step. `sums` has
+  // two entries for each slot, from kMeasure and for kFinish. `reports` has one, for a rule with
+  // two passes.
+  virtual void step(const Batch& batch, const StepInputs& inputs, Part part = Part::kWhole,
+                    Array sums = {}, Array reports = {}) = 0;
 
   // The L2 norm of all gradients together, divided by grad_scale.
   virtual void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) = 0;
 
-  // The one call that waits for the device.
-  virtual bool all_finite(const Batch& batch) = 0;
+  // Whether the rule's probe, if any, sums to 0. The one call that waits for the device.
+  virtual bool passes_probe(const Batch& batch, const StepInputs& inputs) = 0;
 };
 
 }  // namespace torchops

@@ -2,7 +2,7 @@
 
 #include <cstdint>
 
-#include "ops/rules/rule.h"
+#include "ops/common/rule.h"
 
 namespace torchops {
 

@@ -14,7 +14,7 @@
 #include <type_traits>
 
 #include "ops/common/batch.h"
-#include "ops/rules/rounding.h"
+#include "ops/common/rounding.h"
 
 namespace torchops {
 
@@ -48,16 +48,18 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
 template <class Rule, class Memory>
 TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory::Value* terms) {
   using V = typename Memory::Value;
-  Element<V> e{V(0), V(0), V(0), V(0)};
+  Element<V> e{V(0), V(0), {V(0), V(0), V(0)}};
   if constexpr (contains(Rule::kReads, kWeight)) e.weight = load_weight(memory);
   if constexpr (contains(Rule::kReads, kGrad)) e.grad = memory.load(kGrad);
-  if constexpr (contains(Rule::kReads, kExpAvg)) e.exp_avg = memory.load(kExpAvg);
-  if constexpr (contains(Rule::kReads, kExpAvgSq)) e.exp_avg_sq = memory.load(kExpAvgSq);
+  if constexpr (contains(Rule::kReads, kState0)) e.state[0] = memory.load(kState0);
+  if constexpr (contains(Rule::kReads, kState1)) e.state[1] = memory.load(kState1);
+  if constexpr (contains(Rule::kReads, kState2)) e.state[2] = memory.load(kState2);
 
   if constexpr (Rule::kWrites != 0) rule.update(e);
 
-  store_rounded<Rule, kExpAvg>(memory, e.exp_avg);
-  store_rounded<Rule, kExpAvgSq>(memory, e.exp_avg_sq);
+  store_rounded<Rule, kState0>(memory, e.state[0]);
+  store_rounded<Rule, kState1>(memory, e.state[1]);
+  store_rounded<Rule, kState2>(memory, e.state[2]);
   store_rounded<Rule, kWeight>(memory, e.weight);
   if constexpr (contains(Rule::kWrites, kWeight)) {
     const DType dtype = memory.format().dtypes[kWeight];

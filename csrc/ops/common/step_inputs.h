@@ -44,11 +44,6 @@ struct Scalar {
   TORCHOPS_INLINE double read() const { return on_device.data ? on_device.get(0) : value; }
 };
 
-// A schedule that ends at 0 can miss it by a rounding error, as torch's LinearLR does.
-inline constexpr double kLowestRate = -1e-12;
-
-TORCHOPS_INLINE double effective_rate(double lr) { return kLowestRate <= lr && lr < 0 ? 0 : lr; }
-
 // From 1 down to the smallest normal float32.
 TORCHOPS_INLINE double shrink_for(double grad_scale) {
   if (!(grad_scale >= 2)) return 1;
@@ -61,16 +56,16 @@ TORCHOPS_INLINE double unscaled_norm(double shrunk_squares, double grad_scale) {
 }
 
 struct StepInputs {
-  Scalar lr, beta1, beta2, eps, weight_decay;
+  int rule = 0;
+  Scalar inputs[kMaxInputs];  // as the rule declares them
   Scalar grad_scale = {1};
   Scalar found_inf;
   Scalar grad_norm;
   double max_grad_norm = 0;  // 0: no clipping
-  double min_coeff = 0, max_coeff = 0;
-  double step = 1;  // for slots without a count of their own
-  bool decoupled_decay = true, bias_correction = true, eps_inside_sqrt = false, maximize = false;
+  double step = 1;           // for slots without a count of their own
+  bool maximize = false;
 
-  TORCHOPS_INLINE Settings resolve() const {
+  TORCHOPS_INLINE CallValues resolve() const {
     double factor = (maximize ? -1 : 1) / grad_scale.read();
     bool skip = found_inf.read() != 0;
     if (max_grad_norm > 0) {
@@ -79,19 +74,10 @@ struct StepInputs {
       if (clip < 1) factor *= clip;
       skip = skip || norm - norm != 0;  // infinite or NaN
     }
-    return {.lr = effective_rate(lr.read()),
-            .beta1 = beta1.read(),
-            .beta2 = beta2.read(),
-            .eps = eps.read(),
-            .weight_decay = weight_decay.read(),
-            .grad_factor = factor,
-            .grad_shrink = shrink_for(grad_scale.read()),
-            .min_coeff = min_coeff,
-            .max_coeff = max_coeff,
-            .decoupled_decay = decoupled_decay,
-            .bias_correction = bias_correction,
-            .eps_inside_sqrt = eps_inside_sqrt,
-            .skip = skip};
+    CallValues values{{}, factor, shrink_for(grad_scale.read()), skip};
+    for (int i = 0; i < kMaxInputs; ++i) values.inputs[i] = inputs[i].read();
+    if (double& lr = values.inputs[0]; kLowestRate <= lr && lr < 0) lr = 0;
+    return values;
   }
 
   // The step that a slot is about to take. Counts advance only after the last pass.

@@ -16,6 +16,14 @@ void refuse(const char* op, ArgumentName argument, const std::string& expected,
                               ", got " + got);
 }
 
+double checked(const char* op, ArgumentName argument, double value, Range range) {
+  const bool valid = std::isnan(value) ? range.low == -kInfinity
+                                       : range.low <= value && value <= range.high &&
+                                             (!range.whole || value == std::floor(value));
+  if (!valid) refuse(op, argument, range.text, number_text(value));
+  return value;
+}
+
 std::string number_text(double value) {
   if (std::isnan(value)) return "nan";
   char text[32];

@@ -6,6 +6,7 @@
 #include <string>
 
 #include "ops/common/dtype.h"
+#include "ops/common/ranges.h"
 
 namespace torchops {
 
@@ -20,6 +21,9 @@ struct ArgumentName {
 // Throws std::invalid_argument (a ValueError): "op: argument: expected ..., got ...".
 [[noreturn]] void refuse(const char* op, ArgumentName argument, const std::string& expected,
                          const std::string& got);
+
+// Returns the value, or refuses it.
+double checked(const char* op, ArgumentName argument, double value, Range range);
 
 std::string number_text(double value);
 std::string shape_text(std::span<const int64_t> sizes);

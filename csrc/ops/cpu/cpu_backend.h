@@ -10,15 +10,10 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Threads& threads) : threads_(threads) {}
 
-  void adam(const Batch& batch, const StepInputs& inputs) override;
-  void adam_rollback(const Batch& batch, const StepInputs& inputs) override;
-  void lion(const Batch& batch, const StepInputs& inputs) override;
-  void lamb(const Batch& batch, const StepInputs& inputs, Array ratios) override;
-  void lamb_moments(const Batch& batch, const StepInputs& inputs, Array squared_norms) override;
-  void lamb_apply(const Batch& batch, const StepInputs& inputs, Array squared_norms,
-                  Array ratios) override;
+  void step(const Batch& batch, const StepInputs& inputs, Part part = Part::kWhole, Array sums = {},
+            Array reports = {}) override;
   void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override;
-  bool all_finite(const Batch& batch) override;
+  bool passes_probe(const Batch& batch, const StepInputs& inputs) override;
 
  private:
   Threads& threads_;

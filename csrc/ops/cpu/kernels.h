@@ -3,14 +3,13 @@
 
 #include <cstdint>
 #include <string>
+#include <tuple>
 #include <vector>
 
 #include "ops/common/batch.h"
-#include "ops/rules/adam.h"
-#include "ops/rules/lamb.h"
-#include "ops/rules/lion.h"
-#include "ops/rules/measures.h"
-#include "ops/rules/rounding.h"
+#include "ops/common/grad_squares.h"
+#include "ops/common/rounding.h"
+#include "ops/common/rules.h"
 
 namespace torchops::cpu {
 
@@ -34,11 +33,24 @@ struct Kernel {
   void (*run)(const Rule& rule, const Span& span, double* sums);
 };
 
-template <template <class> class... Rules>
-struct KernelsOf : Kernel<Rules<float>>..., Kernel<Rules<double>>... {};
+template <template <class> class Pass>
+using KernelsOfPass = std::tuple<Kernel<Pass<float>>, Kernel<Pass<double>>>;
 
-using Kernels =
-    KernelsOf<Adam, AdamRollback, Lion, LambMoments, LambApply, GradSquares, FiniteProbe>;
+template <class Rule>
+auto kernels_of_rule() {
+  const KernelsOfPass<Rule::template Update> updates;
+  if constexpr (TwoPasses<Rule> || Probes<Rule>) {
+    return std::tuple_cat(updates, KernelsOfPass<Rule::template Measure>());
+  } else {
+    return updates;
+  }
+}
+
+template <class... Rules>
+auto kernels_of(RuleList<Rules...>)
+    -> decltype(std::tuple_cat(KernelsOfPass<GradSquares>(), kernels_of_rule<Rules>()...));
+
+using Kernels = decltype(kernels_of(AllRules()));
 
 // The kernels of the instruction set in use: the widest that the host has and that
 // ATEN_CPU_CAPABILITY allows.

@@ -14,13 +14,13 @@ class Pass {
   Pass(const Batch& batch, const StepInputs& inputs)
       : batch_(batch), inputs_(inputs), settings_(inputs.resolve()), kernels_(kernels()) {}
 
-  const Settings& settings() const { return settings_; }
+  const CallValues& settings() const { return settings_; }
 
   // Adds the rule's sums to chunk.sums.
   template <template <class> class Rule>
-  void run(Chunk& chunk, double trust_ratio = 1) const {
+  void run(Chunk& chunk, double report = 1) const {
     const Slot& slot = batch_.slots[chunk.slot];
-    const TensorFacts facts{inputs_.step_of(slot), trust_ratio};
+    const TensorFacts facts{inputs_.step_of(slot), report};
     if (slot.format.is_double()) {
       run(Rule<double>(settings_, facts), slot, facts.step, chunk);
     } else {
@@ -44,19 +44,20 @@ class Pass {
         span.random = RandomStream(slot.rounding_key, step);
         span.random.start += static_cast<uint32_t>(begin);
       }
-      static_cast<const Kernel<Rule>&>(kernels_).run(rule, span, chunk.sums);
+      std::get<Kernel<Rule>>(kernels_).run(rule, span, chunk.sums);
     };
 
     const Walk* walk = slot.walk < 0 ? nullptr : &batch_.walks[slot.walk];
-    const int64_t in_place = walk ? 0 : chunk.count / kBlock * kBlock;
+    const int64_t body = chunk.count / kBlock * kBlock, in_place = walk ? 0 : body;
     if (in_place > 0) {
       run_span(chunk.begin, in_place, [&](int role) {
         return slot.data[role] + chunk.begin * size_of(slot.format.dtypes[role]);
       });
     }
-    const int64_t end = chunk.begin + chunk.count;
-    for (int64_t begin = chunk.begin + in_place; begin < end; begin += kTile) {
-      const int64_t count = std::min(kTile, end - begin);
+    // The tail goes apart under a walk too, so that strides change no bit of a sum.
+    const int64_t tail = chunk.begin + body, end = chunk.begin + chunk.count;
+    for (int64_t begin = chunk.begin + in_place, count; begin < end; begin += count) {
+      count = std::min(kTile, (begin < tail ? tail : end) - begin);
       Stage stage(slot, walk, begin, count);
       stage.gather(loaded_roles<Rule>(slot.format));
       run_span(begin, count, [&](int role) { return stage.buffer(role); });
@@ -66,7 +67,7 @@ class Pass {
 
   const Batch& batch_;
   const StepInputs& inputs_;
-  const Settings settings_;
+  const CallValues settings_;
   const Kernels& kernels_;
 };
 

@@ -27,12 +27,12 @@ TORCHOPS_INLINE Sums share_of_thread(const Sums* chunk_sums, int64_t count, int 
 }
 
 // A block for each tensor adds up its chunks.
-struct TensorNorms {
+struct TensorSums {
   static constexpr bool kAddsUp = true;
 
   const Job* jobs;
   const Sums* chunk_sums;
-  Array squared_norms;
+  Array sums;
 
   TORCHOPS_INLINE Sums operator()(int block, int thread) const {
     const Job& job = jobs[block];
@@ -41,8 +41,8 @@ struct TensorNorms {
 
   TORCHOPS_INLINE void finish(int block, const Sums& total) const {
     const int64_t row = 2 * int64_t{jobs[block].number};
-    squared_norms.set(row, total.first);
-    squared_norms.set(row + 1, total.second);
+    sums.set(row, total.first);
+    sums.set(row + 1, total.second);
   }
 };
 

@@ -7,7 +7,7 @@
 
 #include <cstdint>
 
-#include "ops/rules/rule.h"
+#include "ops/common/rule.h"
 
 // An array stays in registers only if every index is a constant; a slow path should stay short.
 #if defined(__CUDA_ARCH__)

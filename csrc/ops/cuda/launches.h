@@ -31,7 +31,7 @@ class Launches {
   template <template <class> class Rule>
   struct Room {
     Prepared<Rule>* prepared;
-    Sums* chunk_sums;  // for tensor_norms or global_norm
+    Sums* chunk_sums;  // for tensor_sums or global_norm
   };
 
   // Apart from pass(), so that a step can have all its memory before it changes anything.
@@ -43,18 +43,19 @@ class Launches {
 
   Array doubles(size_t count) { return {scratch<double>(count), DType::kFloat64}; }
 
-  template <template <class> class Rule>
-  void pass(Room<Rule> room, const StepInputs& inputs, Array squared_norms = {},
-            Array ratios = {}) {
-    for_each(Prepare<Rule>{jobs_, inputs, squared_norms, ratios, room.prepared}, job_count_);
+  size_t tensors() const { return job_count_; }
+
+  template <template <class> class Rule, class Reporter = NoReport>
+  void pass(Room<Rule> room, const StepInputs& inputs, Reporter report = {}) {
+    for_each(Prepare<Rule, Reporter>{jobs_, inputs, report, room.prepared}, job_count_);
     pass_of_width<k16Bit>(room);
     pass_of_width<k32Bit>(room);
     pass_of_width<kMixed>(room);
     pass_of_width<k64Bit>(room);
   }
 
-  void tensor_norms(const Sums* chunk_sums, Array squared_norms) {
-    blockwise(TensorNorms{jobs_, chunk_sums, squared_norms}, job_count_);
+  void tensor_sums(const Sums* chunk_sums, Array sums) {
+    blockwise(TensorSums{jobs_, chunk_sums, sums}, job_count_);
   }
 
   void global_norm(const Sums* chunk_sums, Scalar grad_scale, Array norm) {

@@ -2,8 +2,8 @@
 // tests of dtypes and options are made once for all its lanes.
 #pragma once
 
+#include "ops/common/rounding.h"
 #include "ops/cuda/grid.h"
-#include "ops/rules/rounding.h"
 
 namespace torchops::cuda {
 

@@ -4,7 +4,6 @@
 #include "ops/common/step_inputs.h"
 #include "ops/cuda/memory.h"
 #include "ops/cuda/plan.h"
-#include "ops/rules/lamb.h"
 
 namespace torchops::cuda {
 
@@ -17,29 +16,38 @@ struct Prepared {
   bool skip;
 };
 
+// Gives the TensorFacts::report of a tensor.
+struct NoReport {
+  TORCHOPS_INLINE double operator()(const CallValues&, int64_t /*tensor*/) const { return 1; }
+};
+
+template <class Rule>
+struct Report {
+  Array sums, reports;
+
+  TORCHOPS_INLINE double operator()(const CallValues& call, int64_t tensor) const {
+    const double report =
+        call.skip ? 1 : Rule::report(call, sums.get(2 * tensor), sums.get(2 * tensor + 1));
+    reports.set(tensor, report);
+    return report;
+  }
+};
+
 // Note [One thread owns a step count]
 // Prepare alone reads the scalars and the step counts, where they lie on the device. The blocks of
 // the pass see only what it leaves in Prepared. So the thread that read a count can advance it, and
 // no block can meet the new value.
-template <template <class> class Rule>
+template <template <class> class Rule, class Reporter>
 struct Prepare {
   const Job* jobs;
   StepInputs inputs;
-  Array squared_norms, ratios;  // LAMB's second pass only
+  Reporter report;
   Prepared<Rule>* prepared;
 
   TORCHOPS_INLINE void operator()(int64_t i) const {
     const Job& job = jobs[i];
-    const Settings settings = inputs.resolve();
-    TensorFacts facts{inputs.step_of(job.slot)};
-    if (ratios.data) {
-      const int64_t row = 2 * int64_t{job.number};
-      if (!settings.skip) {
-        facts.trust_ratio =
-            trust_ratio(settings, squared_norms.get(row), squared_norms.get(row + 1));
-      }
-      ratios.set(job.number, facts.trust_ratio);
-    }
+    const CallValues settings = inputs.resolve();
+    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.number)};
     prepared[i] = {Rule<float>(settings, facts), Rule<double>(settings, facts),
                    RandomStream(job.slot.rounding_key, facts.step), settings.skip};
     // The pass that moves the weights is the last of its step.

@@ -1,5 +1,4 @@
-// Tensor arguments. Lists keep torch's bare handles: a stable::Tensor for each would add a heap
-// allocation, and with thousands of small tensors those scattered blocks cost more than the checks.
+// Torch's tensors, through its stable ABI.
 #pragma once
 
 #include <torch/csrc/stable/tensor.h>
@@ -8,6 +7,7 @@
 #include <vector>
 
 #include "ops/common/errors.h"
+#include "ops/common/operand.h"
 
 namespace torchops {
 
@@ -32,20 +32,26 @@ inline Tensor allocate_tensor(const std::vector<int64_t>& shape, int32_t dtype_c
       std::to_string(device_index));
 }
 
-// Takes ownership of the handles of a list argument.
-class Tensors {
+// Owns the tensors of one call. It keeps torch's bare handles: a stable::Tensor for each would add
+// a heap allocation, and with thousands of small tensors those cost more than the checks.
+class TorchTensors final : public TensorSource {
  public:
-  explicit Tensors(std::vector<Handle> handles) : handles_(std::move(handles)) {}
-  Tensors(const Tensors&) = delete;
-  Tensors& operator=(const Tensors&) = delete;
-  ~Tensors() {
-    for (const Handle handle : handles_) aoti_torch_delete_tensor_object(handle);
+  TorchTensors() = default;
+  TorchTensors(const TorchTensors&) = delete;
+  TorchTensors& operator=(const TorchTensors&) = delete;
+  ~TorchTensors() override;
+
+  void own(std::span<const Handle> handles) {
+    owned_.insert(owned_.end(), handles.begin(), handles.end());
   }
 
-  const std::vector<Handle>& handles() const { return handles_; }
+  Operand describe(TensorHandle tensor, bool written) override;
+  DType dtype_of(TensorHandle tensor) override;
+  TensorHandle copy_to(TensorHandle tensor, Device device) override;
 
  private:
-  std::vector<Handle> handles_;
+  std::vector<Handle> owned_;
+  std::vector<Tensor> copies_;
 };
 
 }  // namespace torchops

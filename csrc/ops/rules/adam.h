@@ -1,37 +1,35 @@
-// Adam and AdamW, and the inverse of their step.
+// Adam and AdamW.
 #pragma once
 
-#include "ops/rules/rule.h"
+#include "ops/common/rule.h"
 
 namespace torchops {
 
-// The two moving averages, which LAMB shares.
+// The two moving averages.
 template <class T>
 struct Moments {
   T beta1, beta2, rest1, rest2;
 
-  TORCHOPS_INLINE explicit Moments(const Settings& s)
-      : beta1(s.beta1), beta2(s.beta2), rest1(1 - s.beta1), rest2(1 - s.beta2) {}
+  template <class Rule>
+  TORCHOPS_INLINE explicit Moments(const Settings<Rule>& s)
+      : beta1(s["beta1"]), beta2(s["beta2"]), rest1(1 - s["beta1"]), rest2(1 - s["beta2"]) {}
 
   template <class V>
   TORCHOPS_INLINE void advance(Element<V>& e, V grad) const {
-    e.exp_avg = V(beta1) * e.exp_avg + V(rest1) * grad;
-    e.exp_avg_sq = V(beta2) * e.exp_avg_sq + V(rest2) * grad * grad;
-  }
-
-  template <class V>
-  TORCHOPS_INLINE void retreat(Element<V>& e, V grad) const {
-    e.exp_avg = (e.exp_avg - V(rest1) * grad) / V(beta1);
-    const V variance = (e.exp_avg_sq - V(rest2) * grad * grad) / V(beta2);
-    e.exp_avg_sq = select(variance < V(0), V(0), variance);  // rounding can overshoot
+    e.state[0] = V(beta1) * e.state[0] + V(rest1) * grad;
+    e.state[1] = V(beta2) * e.state[1] + V(rest2) * grad * grad;
   }
 };
 
+template <class Rule>
+TORCHOPS_INLINE double bias_correction(const Settings<Rule>& s, double beta, double step) {
+  return s["bias_correction"] ? 1 - ::pow(beta, step) : 1;
+}
+
+// What Adam's relatives have in common with it.
 template <class T>
-struct Adam {
+struct AdamTerms {
   using Real = T;
-  static constexpr Roles kReads = kRoleSet<kWeight, kGrad, kExpAvg, kExpAvgSq>;
-  static constexpr Roles kWrites = kRoleSet<kWeight, kExpAvg, kExpAvgSq>;
   static constexpr int kSums = 0;
 
   Moments<T> moments;
@@ -39,14 +37,15 @@ struct Adam {
   T l2_decay, shrink, step_size, root_correction, eps;
   bool adds_decay;
 
-  TORCHOPS_INLINE Adam(const Settings& s, const TensorFacts& facts)
+  template <class Rule>
+  TORCHOPS_INLINE AdamTerms(const Settings<Rule>& s, const TensorFacts& facts)
       : moments(s),
-        unscale(s),
-        l2_decay(s.decoupled_decay ? 0 : s.weight_decay),
-        shrink(s.decoupled_decay ? s.lr * s.weight_decay : 0),
-        step_size(s.lr / bias_correction(s, s.beta1, facts.step)),
-        root_correction(1 / sqrt(bias_correction(s, s.beta2, facts.step))),
-        eps(s.eps),
+        unscale(s.call),
+        l2_decay(s["adam_w_mode"] ? 0 : s["weight_decay"]),
+        shrink(s["adam_w_mode"] ? s["lr"] * s["weight_decay"] : 0),
+        step_size(s["lr"] / bias_correction(s, s["beta1"], facts.step)),
+        root_correction(1 / sqrt(bias_correction(s, s["beta2"], facts.step))),
+        eps(s["eps"]),
         adds_decay(l2_decay != 0) {}
 
   template <class V>
@@ -56,41 +55,47 @@ struct Adam {
   }
 
   template <class V>
-  TORCHOPS_INLINE V movement(const Element<V>& e) const {
-    return V(step_size) * (e.exp_avg / (sqrt(e.exp_avg_sq) * V(root_correction) + V(eps)));
+  TORCHOPS_INLINE V movement(V mean, V variance) const {
+    return V(step_size) * (mean / (sqrt(variance) * V(root_correction) + V(eps)));
   }
 
   template <class V>
-  TORCHOPS_INLINE void update(Element<V>& e) const {
-    moments.advance(e, gradient(e));
+  TORCHOPS_INLINE void move(Element<V>& e, V variance) const {
     // Not weight * (1 - shrink): in float that factor rounds a small decay away.
-    e.weight = e.weight - (V(shrink) * e.weight + movement(e));
+    e.weight = e.weight - (V(shrink) * e.weight + movement(e.state[0], variance));
   }
 };
 
-template <class T>
-struct AdamRollback {
-  using Real = T;
-  static constexpr Roles kReads = Adam<T>::kReads;
-  static constexpr Roles kWrites = Adam<T>::kWrites;
-  static constexpr int kSums = 0;
+constexpr Declaration declare_like_adam(const char* name, const char* op,
+                                        const char* third_state = nullptr) {
+  return {.name = name,
+          .op = op,
+          .states = {"exp_avg", "exp_avg_sq", third_state},
+          .inputs = {scalar("lr", kRate), scalar("beta1", kBeta, "betas[0]"),
+                     scalar("beta2", kBeta, "betas[1]"), scalar("eps", kNonNegative),
+                     scalar("weight_decay", kNonNegative),
+                     flag("adam_w_mode", true, "decoupled_weight_decay"),
+                     flag("bias_correction", true)}};
+}
 
-  Adam<T> forward;
-  bool first_step;
+struct Adam {
+  static constexpr Declaration kDeclaration = declare_like_adam("adam", "fused_adam_");
 
-  TORCHOPS_INLINE AdamRollback(const Settings& s, const TensorFacts& facts)
-      : forward(s, facts), first_step(facts.step == 1) {}
+  template <class T>
+  struct Update : AdamTerms<T> {
+    static constexpr Roles kReads = kRoleSet<kWeight, kGrad, kState0, kState1>;
+    static constexpr Roles kWrites = kRoleSet<kWeight, kState0, kState1>;
+    static constexpr bool kOftenCopies = true;  // under ZenFlow
 
-  template <class V>
-  TORCHOPS_INLINE void update(Element<V>& e) const {
-    e.weight = (e.weight + forward.movement(e)) / V(1 - forward.shrink);
-    if (first_step) {
-      // Rounding residue in the mean beside a zero variance would be divided by eps next step.
-      e.exp_avg = e.exp_avg_sq = V(0);
-    } else {
-      forward.moments.retreat(e, forward.gradient(e));
+    TORCHOPS_INLINE Update(const Settings<Adam>& s, const TensorFacts& facts)
+        : AdamTerms<T>(s, facts) {}
+
+    template <class V>
+    TORCHOPS_INLINE void update(Element<V>& e) const {
+      this->moments.advance(e, this->gradient(e));
+      this->move(e, e.state[1]);
     }
-  }
+  };
 };
 
 }  // namespace torchops

@@ -15,7 +15,7 @@
 #include <stdexcept>
 #include <utility>
 
-#include "ops/common/ranges.h"
+#include "ops/common/view.h"
 
 namespace torchops::zenflow {
 namespace {
@@ -23,7 +23,7 @@ namespace {
 using Clock = std::chrono::steady_clock;
 using Seconds = std::chrono::duration<double>;
 
-constexpr uint64_t kMagic = 0x7a656e666c6f7701;  // "zenflow", and the layout's version
+constexpr uint64_t kMagic = 0x7a656e666c6f7702;  // "zenflow", and the layout's version
 constexpr int64_t kMaxQueued = 1024;
 constexpr int64_t kRingEntries = 8 * kMaxGroups;  // a command takes one for each group
 
@@ -91,6 +91,7 @@ struct Control::Block {
     SharedMutex mutex;  // orders submits, the exit request and changes of phase
     bool exit_requested = false;
     std::atomic<uint64_t> submitted{0}, collected{0};
+    std::atomic<bool> updating{false};
     char failure[1024] = {};  // written before the phase says so
   } header;
   uint8_t slots[kMaxQueued];
@@ -124,6 +125,7 @@ Control::Control(const char* op, uintptr_t address)
 int64_t Control::group_count() const { return block_->header.groups; }
 uint64_t Control::submitted() const { return block_->header.submitted; }
 uint64_t Control::collected() const { return block_->header.collected; }
+bool Control::is_between_updates() const { return !block_->header.updating; }
 
 void Control::stop(const std::string& reason) const {
   throw std::runtime_error(op_ + (": " + reason));
@@ -137,8 +139,8 @@ std::string Control::fault(bool look_for_process) const {
   const Phase phase = header.phase;
   if (phase == Phase::kFailed) return std::string("the worker failed: ") + header.failure;
   if (!died || phase == Phase::kExited) return "";
-  return "the worker (process " + std::to_string(worker.id()) +
-         ") has died, and may have left an update half done";
+  return "the worker (process " + std::to_string(worker.id()) + ") has died" +
+         (header.updating ? ", and has left an update half done" : "");
 }
 
 void Control::wait_for_room(const Interrupt& interrupt) {
@@ -156,7 +158,7 @@ void Control::wait_for_room(const Interrupt& interrupt) {
 
 void Control::submit(const Command& command, const Interrupt& interrupt) {
   auto& header = block_->header;
-  checked(op_, {"slot"}, static_cast<double>(command.slot), Range::kSwitch);
+  checked(op_, {"slot"}, static_cast<double>(command.slot), kSwitch);
   if (std::ssize(command.groups) != header.groups) {
     refuse(op_, {"groups"}, std::to_string(header.groups), std::to_string(command.groups.size()));
   }
@@ -175,7 +177,7 @@ void Control::submit(const Command& command, const Interrupt& interrupt) {
 
 bool Control::wait(double timeout_s, const Interrupt& interrupt) {
   auto& header = block_->header;
-  const Seconds timeout(checked(op_, {"timeout_s"}, timeout_s, Range::kBound));
+  const Seconds timeout(checked(op_, {"timeout_s"}, timeout_s, kBound));
   const auto start = Clock::now();
   const auto left = [&] { return timeout - Seconds(Clock::now() - start); };
   while (!take(header.done, std::min<Seconds>(left(), kPollInterval))) {
@@ -233,6 +235,7 @@ bool Control::next(Command& command, const Interrupt& interrupt) {
     if (header.phase == Phase::kServing) header.phase = Phase::kExited;
     return false;
   }
+  header.updating = true;
   const uint64_t place = taken_++ % header.capacity;
   command.slot = block_->slots[place];
   const StepInputs* first = block_->ring + place * header.groups;
@@ -241,7 +244,10 @@ bool Control::next(Command& command, const Interrupt& interrupt) {
   return true;
 }
 
-void Control::complete() { sem_post(&block_->header.done); }
+void Control::complete() {
+  block_->header.updating = false;
+  sem_post(&block_->header.done);
+}
 
 void Control::fail(const std::string& reason) {
   auto& header = block_->header;

@@ -58,6 +58,8 @@ class Control {
   void request_exit();
   uint64_t submitted() const;
   uint64_t collected() const;
+  // Of a worker that has stopped: whether its tensors are whole.
+  bool is_between_updates() const;
 
   // The worker's side.
 

@@ -1,6 +1,7 @@
 #include "ops/zenflow/worker.h"
 
 #include "ops/common/overlap.h"
+#include "ops/common/rules.h"
 #include "ops/common/walk.h"
 #include "ops/cpu/cpu_backend.h"
 
@@ -77,7 +78,7 @@ std::vector<Plan> plan_slot(const Control& control, const Groups& groups) {
 }  // namespace
 
 void serve(Control& control, PinnedThreads& threads, const std::array<Groups, 2>& slots,
-           std::optional<bool> decoupled_decay, const Interrupt& interrupt) {
+           const FixedInputs& fixed, const Interrupt& interrupt) {
   control.attach();
   try {
     const PinnedThreads::Guest guest(threads);
@@ -86,9 +87,12 @@ void serve(Control& control, PinnedThreads& threads, const std::array<Groups, 2>
     for (Command command; control.next(command, interrupt); control.complete()) {
       for (size_t group = 0; group < command.groups.size(); ++group) {
         StepInputs& inputs = command.groups[group];
-        inputs.decoupled_decay = decoupled_decay.value_or(inputs.decoupled_decay);
+        for (const auto& [name, value] : fixed) {
+          const int position = declaration(inputs.rule).find(name);
+          if (position >= 0) inputs.inputs[position] = {value};
+        }
         const Batch& batch = plans[command.slot][group].batch();
-        if (!batch.slots.empty()) backend.adam(batch, inputs);
+        if (!batch.slots.empty()) backend.step(batch, inputs);
       }
     }
   } catch (const std::exception& error) {

@@ -1,7 +1,8 @@
-// The worker's loop: one Adam step over every group for each command.
+// The worker's loop: one step over every group for each command.
 #pragma once
 
 #include <array>
+#include <map>
 #include <optional>
 #include <vector>
 
@@ -31,9 +32,12 @@ struct Member {
 // The tensors that a command for one slot steps: for each group, its members.
 using Groups = std::vector<std::vector<Member>>;
 
+// Values that replace what commands say for the inputs of these names.
+using FixedInputs = std::map<std::string, double>;
+
 // Runs commands until told to exit or the trainer dies. A failure is thrown here and recorded for
-// the trainer. `decoupled_decay`, if given, replaces what commands say.
+// the trainer.
 void serve(Control& control, PinnedThreads& threads, const std::array<Groups, 2>& slots,
-           std::optional<bool> decoupled_decay, const Interrupt& interrupt);
+           const FixedInputs& fixed, const Interrupt& interrupt);
 
 }  // namespace torchops::zenflow

@@ -183,7 +183,6 @@ void bind_queue(py::module_& module) {
 
 void bind_swap(py::module_& module) {
   module.def("swap_schemas", &swap_schemas);
-  module.def("swapped_adam_schema", &swapped_adam_schema);
   bind_buffers(module);
   bind_engine(module);
   bind_queue(module);

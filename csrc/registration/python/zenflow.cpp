@@ -3,11 +3,10 @@
 #include <sys/syscall.h>
 #include <unistd.h>
 
-#include <cmath>
-
-#include "ops/common/ranges.h"
+#include "ops/common/rules.h"
 #include "ops/zenflow/worker.h"
 #include "registration/python/bindings.h"
+#include "registration/python/described.h"
 #include "registration/python/gil.h"
 
 namespace torchops {
@@ -34,63 +33,65 @@ int anonymous_file(const std::string& name) {
   throw py::error_already_set();
 }
 
+// DeepSpeed's call, for Adam.
 void submit_lists(uintptr_t address, int64_t slot, double step, const Numbers& lrs,
                   const Numbers& beta1s, const Numbers& beta2s, const Numbers& epss,
                   const Numbers& weight_decays, const Numbers& bias_corrections) {
   const char* op = "zenflow_adam_submit";
   Control control(op, address);
   const int64_t count = control.group_count();
-  if (std::fmod(step, 1) != 0) refuse(op, {"step"}, "an integer >= 1", number_text(step));
   Command command{slot};
   for (int64_t group = 0; group < count; ++group) {
-    const auto entry = [&](const char* name, const Numbers& values, Range range) {
+    StepInputs inputs{.rule = rule_named("adam"), .step = checked(op, {"step"}, step, kStep)};
+    const auto take = [&](const char* input, const char* name, const Numbers& values) {
       if (std::ssize(values) != count) {
         refuse(op, {name}, "length " + std::to_string(count) + " (one for each group)",
                std::to_string(values.size()));
       }
-      return checked(op, {name, group}, values[group], range);
+      const int position = Adam::kDeclaration.find(input);
+      const Range range = Adam::kDeclaration.inputs[position].range;
+      inputs.inputs[position] = {checked(op, {name, group}, values[group], range)};
     };
-    command.groups.push_back(
-        {.lr = {entry("lrs", lrs, Range::kRate)},
-         .beta1 = {entry("beta1s", beta1s, Range::kBeta)},
-         .beta2 = {entry("beta2s", beta2s, Range::kBeta)},
-         .eps = {entry("epss", epss, Range::kNonNegative)},
-         .weight_decay = {entry("weight_decays", weight_decays, Range::kNonNegative)},
-         .step = checked(op, {"step"}, step, Range::kStep),
-         .bias_correction = entry("bias_corrections", bias_corrections, Range::kSwitch) != 0});
+    take("lr", "lrs", lrs);
+    take("beta1", "beta1s", beta1s);
+    take("beta2", "beta2s", beta2s);
+    take("eps", "epss", epss);
+    take("weight_decay", "weight_decays", weight_decays);
+    take("bias_correction", "bias_corrections", bias_corrections);
+    command.groups.push_back(inputs);
   }
   control.submit(command, raise_pending_signal);
 }
 
 // Its caller has checked the ranges.
-StepInputs step_inputs(double lr, double beta1, double beta2, double eps, double weight_decay,
-                       bool decoupled_decay, bool bias_correction, bool maximize, double grad_scale,
+StepInputs step_inputs(int rule, const Numbers& values, bool maximize, double grad_scale,
                        double found_inf, double grad_norm, double max_grad_norm) {
-  return {.lr = {lr},
-          .beta1 = {beta1},
-          .beta2 = {beta2},
-          .eps = {eps},
-          .weight_decay = {weight_decay},
-          .grad_scale = {grad_scale},
-          .found_inf = {found_inf},
-          .grad_norm = {grad_norm},
-          .max_grad_norm = max_grad_norm,
-          .decoupled_decay = decoupled_decay,
-          .bias_correction = bias_correction,
-          .maximize = maximize};
+  StepInputs inputs{.rule = rule,
+                    .grad_scale = {grad_scale},
+                    .found_inf = {found_inf},
+                    .grad_norm = {grad_norm},
+                    .max_grad_norm = max_grad_norm,
+                    .maximize = maximize};
+  for (int i = 0; i < declaration(rule).input_count(); ++i) inputs.inputs[i] = {values.at(i)};
+  return inputs;
 }
 
-void bind_tensors(py::module_& module) {
-  py::enum_<DType>(module, "ZenFlowDType")
-      .value("float32", DType::kFloat32)
-      .value("bfloat16", DType::kBFloat16)
-      .value("float16", DType::kFloat16)
-      .value("float64", DType::kFloat64);
-  py::class_<Operand>(module, "ZenFlowOperand")
-      .def(py::init<std::string, int64_t, uintptr_t, DType, std::vector<int64_t>>());
-  py::class_<Member>(module, "ZenFlowMember")
-      .def(py::init<std::vector<int64_t>, decltype(Member::operands), bool, std::optional<uint64_t>,
-                    uintptr_t, uintptr_t>());
+using Named = std::optional<std::pair<std::string, Described>>;
+
+// `operands` are the weight, the gradient and the states.
+Member member(int64_t index, std::vector<Named> operands, const Named& copy, bool has_master,
+              std::optional<uint64_t> rounding_key, uintptr_t step, uintptr_t wanted) {
+  Member made{
+      operands.at(kWeight).value().second.sizes, {}, has_master, rounding_key, step, wanted};
+  operands.resize(kCopy);
+  operands.push_back(copy);
+  for (int role = 0; role < kRoleCount; ++role) {
+    if (!operands[role]) continue;
+    const auto& [name, tensor] = *operands[role];
+    made.operands[role] = {name, index, tensor.address, tensor.operand().view.dtype,
+                           tensor.strides};
+  }
+  return made;
 }
 
 struct JoinWithoutGil {
@@ -110,9 +111,9 @@ void bind_worker_side(py::module_& module) {
   module.def(
       "zenflow_serve",
       [](const char* op, uintptr_t address, PinnedThreads& threads,
-         const std::array<Groups, 2>& slots, std::optional<bool> decoupled_decay) {
+         const std::array<Groups, 2>& slots, const FixedInputs& fixed) {
         Control control(op, address);
-        serve(control, threads, slots, decoupled_decay, raise_pending_signal);
+        serve(control, threads, slots, fixed, raise_pending_signal);
       },
       ReleaseGil());
   module.def("zenflow_fail", [](const char* op, uintptr_t address, const std::string& reason) {
@@ -123,8 +124,7 @@ void bind_worker_side(py::module_& module) {
 void bind_trainer_side(py::module_& module) {
   using namespace py::literals;
   py::class_<StepInputs>(module, "ZenFlowInputs")
-      .def(py::init(&step_inputs), "lr"_a, "beta1"_a, "beta2"_a, "eps"_a, "weight_decay"_a,
-           "decoupled_decay"_a, "bias_correction"_a, "maximize"_a, "grad_scale"_a = 1.0,
+      .def(py::init(&step_inputs), "rule"_a, "values"_a, "maximize"_a, "grad_scale"_a = 1.0,
            "found_inf"_a = 0.0, "grad_norm"_a = 0.0, "max_grad_norm"_a = 0.0);
   module.def("zenflow_control_size", &Control::size);
   module.def("zenflow_initialize", &Control::initialize);
@@ -146,7 +146,7 @@ void bind_trainer_side(py::module_& module) {
       [](const char* op, uintptr_t address) { Control(op, address).request_exit(); }, ReleaseGil());
   module.def("zenflow_counts", [](const char* op, uintptr_t address) {
     const Control control(op, address);
-    return std::pair(control.submitted(), control.collected());
+    return std::tuple(control.submitted(), control.collected(), control.is_between_updates());
   });
 }
 
@@ -154,7 +154,7 @@ void bind_trainer_side(py::module_& module) {
 
 void bind_zenflow(py::module_& module) {
   module.def("anonymous_file", &anonymous_file);
-  bind_tensors(module);
+  py::class_<Member>(module, "ZenFlowMember").def(py::init(&member));
   bind_worker_side(module);
   bind_trainer_side(module);
 }

@@ -9,9 +9,10 @@ import pytest
 import torch
 
 from tests.cuda import limits
-from tests.cuda.optimizers import OPTIMIZERS, everything, with_all_widths
+from tests.cuda.optimizers import everything, with_all_widths
 from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
+from tests.support.training import OPTIMIZERS
 from torchops_ds._conformance import suite
 from torchops_ds.optim import FusedAdam, FusedLamb
 

@@ -23,12 +23,17 @@ struct AnyFormat {
   TORCHOPS_INLINE static Format get(const Span& span) { return span.format; }
 };
 
-constexpr Format kAllFloat32{{kFloat32, kFloat32, kFloat32, kFloat32, kNone}};
-constexpr Format kAllFloat64{{kFloat64, kFloat64, kFloat64, kFloat64, kNone}};
-constexpr Format kAllBFloat16{{kBFloat16, kBFloat16, kBFloat16, kBFloat16, kNone}};
-constexpr Format kStochastic{{kBFloat16, kBFloat16, kBFloat16, kBFloat16, kNone}, false, true};
-constexpr Format kMastered{{kFloat32, kBFloat16, kFloat32, kFloat32, kBFloat16}, true};
-constexpr Format kCopied{{kFloat32, kFloat32, kFloat32, kFloat32, kFloat32}};
+constexpr Format format_of(DType weight, DType grad, DType state, DType copy = kNone,
+                           bool has_master = false, bool stochastic = false) {
+  return {{weight, grad, state, state, state, copy}, has_master, stochastic};
+}
+
+constexpr Format kAllFloat32 = format_of(kFloat32, kFloat32, kFloat32);
+constexpr Format kAllFloat64 = format_of(kFloat64, kFloat64, kFloat64);
+constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
+constexpr Format kStochastic = format_of(kBFloat16, kBFloat16, kBFloat16, kNone, false, true);
+constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, kBFloat16, true);
+constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, kFloat32);
 
 template <class Source>
 constexpr bool kStreamsCopy = std::is_same_v<Source, FixedFormat<kCopied>>;
@@ -47,7 +52,7 @@ constexpr int kCacheLine = 64;
 template <class Rule>
 TORCHOPS_INLINE void prefetch_block(const Span& span, const Format& format, int64_t index) {
   const Roles roles = loaded_roles<Rule>(format) | stored_roles<Rule>(format);
-#pragma GCC unroll 5
+#pragma GCC unroll 6
   for (int role = 0; role < kRoleCount; ++role) {
     if (!contains(roles, Role(role))) continue;
     const int width = size_of(format.dtypes[role]);
@@ -142,7 +147,7 @@ void run(const Rule& rule, const Span& span, double* sums) {
       if (try_fixed<kStochastic>(rule, span, sums)) return;
       if (try_fixed<kMastered>(rule, span, sums)) return;
     }
-    if constexpr (std::is_same_v<Rule, Adam<float>>) {
+    if constexpr (requires { Rule::kOftenCopies; }) {
       const bool aligned = reinterpret_cast<uintptr_t>(span.data[kCopy]) % kVectorBytes == 0;
       if (aligned && try_fixed<kCopied>(rule, span, sums)) return;
     }
@@ -150,9 +155,9 @@ void run(const Rule& rule, const Span& span, double* sums) {
   loop<Rule, AnyFormat>(rule, span, sums);
 }
 
-template <template <class> class... Rules>
-constexpr KernelsOf<Rules...> make_kernels(KernelsOf<Rules...>*) {
-  return {{&run<Rules<float>>}..., {&run<Rules<double>>}...};
+template <class... Passes>
+constexpr Kernels make_kernels(std::tuple<Kernel<Passes>...>*) {
+  return {Kernel<Passes>{&run<Passes>}...};
 }
 
 }  // namespace

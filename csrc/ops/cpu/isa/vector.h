@@ -5,7 +5,7 @@
 #include <cstdint>
 #include <cstring>
 
-#include "ops/rules/rule.h"
+#include "ops/common/rule.h"
 
 #if defined(__AVX2__)
 #include <immintrin.h>

@@ -1,0 +1,72 @@
+// Stochastic rounding to bfloat16. The random bits are a pure function of the tensor's key, the
+// step and the element's position, so threads, instruction sets and restarts cannot change them.
+// torchops_ds/portable/rounding.py is the same function; stored runs resume on it, so it is frozen.
+//
+// U is uint32_t or a SIMD vector of them.
+#pragma once
+
+#include <cstdint>
+#include <cstring>
+
+#include "ops/common/rule.h"
+
+namespace torchops {
+
+// An integer hash (multipliers from Wellons's hash prospector) with a key added halfway.
+template <class U>
+TORCHOPS_INLINE U scramble(U x, uint32_t key) {
+  x = (x ^ (x >> 16)) * U(0x7feb352du);
+  x = x + U(key);
+  x = (x ^ (x >> 15)) * U(0x846ca68bu);
+  return x ^ (x >> 16);
+}
+
+// The random stream of one tensor in one step.
+struct RandomStream {
+  uint32_t start = 0;  // the counter of the first element
+  uint32_t key = 0;
+
+  RandomStream() = default;
+
+  // rounding_key: the stream's id in the high half, the first element's position in the low.
+  TORCHOPS_INLINE RandomStream(uint64_t rounding_key, double step) {
+    const auto id = static_cast<uint32_t>(rounding_key >> 32);
+    const auto count = static_cast<uint32_t>(step);
+    key = scramble(count, scramble(id, 0x9e3779b9u));
+    start = scramble(id, scramble(count, 0x85ebca6bu)) + static_cast<uint32_t>(rounding_key);
+  }
+
+  template <class U>
+  TORCHOPS_INLINE U draw(U position) const {
+    return scramble(position + U(start), key);
+  }
+};
+
+// 16 uniform bits for each stored value of an element, from its one draw. The second and third
+// state share theirs, so rounding keeps the order between a value and its running maximum.
+template <class U>
+TORCHOPS_INLINE U dither(U draw, Role role) {
+  if (role == kState0) return draw & U(0xffffu);
+  return (role == kWeight ? draw : draw * U(0x9e3779b1u)) >> 16;
+}
+
+TORCHOPS_INLINE uint32_t to_bits(float x) {
+  uint32_t bits;
+  memcpy(&bits, &x, sizeof bits);
+  return bits;
+}
+
+TORCHOPS_INLINE float from_bits(uint32_t bits) {
+  float x;
+  memcpy(&x, &bits, sizeof x);
+  return x;
+}
+
+// One of the two nearest bfloat16 values, each with the chance that makes the mean exact.
+template <class V, class U>
+TORCHOPS_INLINE V round_stochastically(V x, U dither) {
+  // The carry could turn a NaN into something else.
+  return select(x == x, from_bits((to_bits(x) + dither) & U(0xffff0000u)), x);
+}
+
+}  // namespace torchops

@@ -1,0 +1,118 @@
+// What every rule shares. A rule is one header in ops/rules, whose struct has the file's name:
+//
+//   struct Rule {
+//     static constexpr Declaration kDeclaration;
+//     template <class T> struct Update;   // the pass that moves the weight
+//     template <class T> struct Measure;  // if it has a measure_op: the pass before Update
+//     static double report(const Settings<Rule>&, double, double);  // of Measure's two sums
+//   };
+//
+// A pass is the arithmetic of one walk over a tensor. T is float, or double for float64 tensors.
+//
+//   struct Pass {
+//     using Real = T;
+//     static constexpr Roles kReads, kWrites;
+//     static constexpr int kSums;              // how many per-tensor sums it feeds
+//     Pass(const Settings<Rule>&, const TensorFacts&);
+//     template <class V> void update(Element<V>&) const;                 // if it writes
+//     template <class V> void measure(const Element<V>&, V* terms) const;  // if kSums > 0
+//   };
+//
+// V is a Real or a SIMD vector of them: it has + - * /, comparisons, sqrt and select.
+#pragma once
+
+#include <cmath>
+
+#include "ops/common/declaration.h"
+
+#if defined(__CUDACC__)
+#define TORCHOPS_INLINE __host__ __device__ __forceinline__
+#else
+// Forced, so that no copy compiled for a wider instruction set is left for the linker to share.
+#define TORCHOPS_INLINE inline __attribute__((always_inline))
+#endif
+
+namespace torchops {
+
+// kWeight is what the rule moves: the parameter, or its master. States are in the order of their
+// declaration. kCopy receives the new weight in another dtype: the 16-bit parameter beside a
+// master, DeepSpeed's p_copy, or ZenFlow's stale copy.
+enum Role : int { kWeight, kGrad, kState0, kState1, kState2, kCopy, kRoleCount };
+
+static_assert(kCopy - kState0 == kMaxStates);
+
+using Roles = unsigned;
+
+template <Role... kRoles>
+inline constexpr Roles kRoleSet = (0u | ... | (1u << kRoles));
+
+TORCHOPS_INLINE constexpr bool contains(Roles roles, Role role) { return (roles >> role) & 1u; }
+
+template <class V>
+struct Element {
+  V weight, grad, state[kMaxStates];
+};
+
+// The values that hold for a whole call.
+struct CallValues {
+  double inputs[kMaxInputs];
+  double grad_factor;  // unscaling, clipping and maximize in one
+  double grad_shrink;  // a power of two near 1 / grad_scale: see Note [Large loss scales]
+  bool skip;
+};
+
+// The same, with inputs by name: settings["lr"]. A name that is not declared does not compile.
+template <class Rule>
+struct Settings {
+  struct Name {
+    int position;
+    consteval Name(const char* name) : position(Rule::kDeclaration.find(name)) {
+      [[maybe_unused]] const Input declared = Rule::kDeclaration.inputs[position];
+    }
+  };
+
+  const CallValues& call;
+
+  TORCHOPS_INLINE Settings(const CallValues& call) : call(call) {}
+  TORCHOPS_INLINE double operator[](Name name) const { return call.inputs[name.position]; }
+};
+
+// The values that hold for one tensor.
+struct TensorFacts {
+  double step = 1;    // the step being taken, counted from 1
+  double report = 1;  // Rule::report, in the Update after a Measure
+};
+
+template <class Rule>
+concept TwoPasses = Rule::kDeclaration.measure_op != nullptr;
+
+// Its Measure sums to 0, or its op refuses the call.
+template <class Rule>
+concept Probes = !TwoPasses<Rule> && requires { typename Rule::template Measure<float>; };
+
+// Note [Large loss scales]
+// GradScaler raises its scale until a gradient overflows, which bfloat16 and float32 do near 2^127.
+// Squares would overflow long before, and one factor that unscales and clips would be subnormal.
+// So a power of two comes first. That is exact, and changes no bit where nothing overflows.
+template <class T>
+struct GradFactor {
+  T power_of_two, rest;
+
+  TORCHOPS_INLINE explicit GradFactor(const CallValues& s)
+      : power_of_two(s.grad_shrink), rest(s.grad_factor / s.grad_shrink) {}
+
+  template <class V>
+  TORCHOPS_INLINE V operator()(V grad) const {
+    return grad * V(power_of_two) * V(rest);
+  }
+};
+
+template <class V>
+TORCHOPS_INLINE V select(bool condition, V if_true, V if_false) {
+  return condition ? if_true : if_false;
+}
+
+TORCHOPS_INLINE float sqrt(float x) { return ::sqrtf(x); }
+TORCHOPS_INLINE double sqrt(double x) { return ::sqrt(x); }
+
+}  // namespace torchops

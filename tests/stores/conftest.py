@@ -1,0 +1,1 @@
+from tests.swap.conftest import disk  # noqa: F401

@@ -1,0 +1,196 @@
+"""Random lives of an optimizer: each store against memory, to the bit, and that against torch."""
+
+import copy
+import functools
+
+import pytest
+import torch
+from hypothesis import HealthCheck, settings
+from hypothesis import strategies as st
+from hypothesis.stateful import (
+    RuleBasedStateMachine,
+    initialize,
+    invariant,
+    rule,
+    run_state_machine_as_test,
+)
+
+from tests.optim.conftest import PromptWorker
+from tests.support.steps import assert_same_bits
+from tests.support.training import OPTIMIZERS, params_of, through_a_file, torchs_class
+from tests.swap.twins import SMALLEST
+from torchops_ds.optim import FusedAdam, FusedSGD
+
+shapes = st.sampled_from([(3,), (), (0, 2), (5, 7), (70, 131)])
+places = st.integers(0, 11)
+seeds = st.integers(0, 1000)
+MODES = [{}, {"master_weights": True, "max_grad_norm": 1.0}, {"stochastic_rounding": True}]
+
+
+def values(shape, seed):
+    return torch.randn(shape, generator=torch.Generator().manual_seed(seed))
+
+
+def contents(optimizer):
+    return [
+        {"p": p.detach().clone(), **copy.deepcopy(optimizer.state.get(p, {}))}
+        for p in params_of(optimizer)
+    ]
+
+
+class Life(RuleBasedStateMachine):
+    def __init__(self, kind, stored, seen):
+        super().__init__()
+        self.kind, self.make_stored, self.seen, self.all = kind, stored, seen, []
+
+    @initialize(mode=st.sampled_from(MODES), first=st.lists(shapes, min_size=1, max_size=3))
+    def build(self, mode, first):
+        def params():
+            return [torch.nn.Parameter(values(shape, n)) for n, shape in enumerate(first)]
+
+        options = {"lr": 0.01, "weight_decay": 0.1}
+        self.all = [make(params(), **options, **mode) for make in (self.kind, self.make_stored)]
+        if not mode and torchs_class(self.kind):
+            self.all.append(torchs_class(self.kind)(params(), **options))
+
+    def teardown(self):
+        for optimizer in self.all[:2]:
+            optimizer.close()
+
+    def each(self, place):
+        """Each optimizer, with the list and the index of its parameter at `place`."""
+        for optimizer in self.all:
+            groups = [group["params"] for group in optimizer.param_groups]
+            slots = [(members, index) for members in groups for index in range(len(members))]
+            yield optimizer, *slots[place % len(slots)]
+
+    @rule(seed=seeds, missing=st.sets(places, max_size=2))
+    def step(self, seed, missing):
+        for optimizer in self.all:
+            for number, param in enumerate(params_of(optimizer)):
+                param.grad = (
+                    None if number in missing else values(param.shape, seed + number).to(param)
+                )
+        memory, stored, *others = self.all
+        before = [param.detach().clone() for param in params_of(memory)]
+        try:
+            memory.step()
+        except ValueError:  # state of another shape or width than its parameter
+            with pytest.raises(ValueError):
+                stored.step()
+            assert_same_bits(params_of(memory), before)
+            self.seen.add("refusal")
+            del self.all[2:]
+            return
+        stored.step()
+        for theirs in others:
+            for param in params_of(theirs):  # torch's Adagrad makes state only as it is built
+                fresh = torchs_class(self.kind)([param]).state[param]
+                theirs.state[param] = theirs.state[param] or fresh
+            theirs.step()
+            self.seen.add("torch")
+
+    @rule(seed=seeds)
+    def step_all(self, seed):
+        self.step(seed, set())
+
+    @rule(shape=shapes, seed=seeds)
+    def add_group(self, shape, seed):
+        for optimizer in self.all:
+            optimizer.add_param_group(
+                {"params": [torch.nn.Parameter(values(shape, seed))], "lr": 0.03}
+            )
+
+    @rule(place=places, seed=seeds, with_state=st.booleans())
+    def replace(self, place, seed, with_state):
+        for optimizer, members, index in self.each(place):
+            state = optimizer.state.pop(members[index], None)
+            members[index] = torch.nn.Parameter(
+                values(members[index].shape, seed).to(members[index])
+            )
+            if state and with_state:
+                optimizer.state[members[index]] = state
+
+    @rule(
+        place=places, how=st.sampled_from([torch.Tensor.clone, torch.Tensor.abs, torch.zeros_like])
+    )
+    def replace_state(self, place, how):
+        for optimizer, members, index in self.each(place):
+            state = optimizer.state.get(members[index], {})
+            state.update({name: how(state[name]) for name in state.keys() - {"step"}})
+
+    @rule(
+        place=places,
+        dtype=st.sampled_from([torch.bfloat16, torch.float32, torch.float64]),
+        keep=st.booleans(),
+    )
+    def cast(self, place, dtype, keep):
+        del self.all[2:]  # torch computes in the parameter's dtype
+        self.change(place, keep, lambda data: data.to(dtype))
+
+    @rule(place=places, shape=shapes, keep=st.booleans())
+    def resize(self, place, shape, keep):
+        if keep:
+            del self.all[2:]  # torch would broadcast
+        self.change(place, keep, lambda data: values(shape, 0).to(data))
+
+    @rule(place=places)
+    def change_memory_order(self, place):
+        self.change(place, True, lambda data: data.t().contiguous().t())
+
+    def change(self, place, keep, how):
+        for optimizer, members, index in self.each(place):
+            members[index].grad, members[index].data = None, how(members[index].data)
+            if not keep:
+                optimizer.state.pop(members[index], None)
+
+    @rule(live=st.booleans())
+    def save_and_load(self, live):
+        """Through files, each loads the other's."""
+        memory, stored = self.all[:2]
+        saved = (
+            [o.state_dict() for o in (memory, stored)]
+            if live
+            else [*map(through_a_file, (stored, memory))]
+        )
+        try:
+            memory.load_state_dict(saved[0])
+        except ValueError:  # state of another shape than its parameter
+            with pytest.raises(ValueError):
+                stored.load_state_dict(saved[1])
+        else:
+            stored.load_state_dict(saved[1])
+            self.seen.add("load")
+
+    @invariant()
+    def all_agree(self):
+        if self.all:
+            memory, stored, *others = map(contents, self.all)
+            assert_same_bits(stored, memory)
+            for theirs in others:
+                weights = [[entry["p"] for entry in each] for each in (memory, theirs)]
+                torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
+
+
+def live(kind, stored, examples, steps):
+    seen = set()
+    options = settings(
+        max_examples=examples, stateful_step_count=steps, suppress_health_check=list(HealthCheck)
+    )
+    run_state_machine_as_test(lambda: Life(kind, stored, seen), settings=options)
+    return seen
+
+
+@pytest.mark.filterwarnings("ignore:.*load_state_dict")
+@pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("kind", [*OPTIMIZERS, FusedSGD], ids=lambda kind: kind.__name__)
+def test_a_file(disk, kind, examples):
+    seen = live(kind, functools.partial(kind, swap_dir=disk, buffer_bytes=SMALLEST), examples, 25)
+    assert "load" in seen and ("torch" in seen) == bool(torchs_class(kind))
+
+
+@pytest.mark.filterwarnings("ignore:.*load_state_dict")
+@pytest.mark.slow
+def test_the_worker():
+    """Most changes take a new process, and that seconds."""
+    assert {"load", "torch"} <= live(FusedAdam, PromptWorker, 25, 15)

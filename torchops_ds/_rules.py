@@ -1,0 +1,61 @@
+"""The rules as they declare themselves in csrc/ops/rules, and the ops that follow from that."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+from . import _C
+from ._checks import Range
+
+
+class Input(NamedTuple):
+    """A hyperparameter. See csrc/ops/common/declaration.h."""
+
+    name: str
+    kind: str
+    valid: Range
+    preset: float
+    label: str
+    """Where a parameter group keeps it, such as "betas[0]": `key`, and maybe `position`."""
+    key: str
+    position: int | None
+    at_most: str | None
+
+    def read(self, group: Mapping[str, Any]) -> Any:
+        return group[self.key] if self.position is None else group[self.key][self.position]
+
+
+class Rule(NamedTuple):
+    number: int
+    name: str
+    states: tuple[str, ...]
+    inputs: tuple[Input, ...]
+    op: str
+    measure_op: str | None
+    """With `finish_op`, the halves of a step that needs sums over each whole tensor."""
+    finish_op: str | None
+
+
+class Op(NamedTuple):
+    name: str
+    schema: str
+    rule: Rule | None
+    action: str
+    meanings: dict[str, str]
+    """For each argument, its name in the rule's own op. A leading "!" inverts a switch."""
+
+
+def _input(name: str, kind: str, valid: Any, preset: float, label: str, at_most: Any) -> Input:
+    key, _, index = label.removesuffix("]").partition("[")
+    position = int(index) if index else None
+    return Input(name, kind, Range(*valid), preset, label, key, position, at_most)
+
+
+RULES = {
+    name: Rule(number, name, tuple(states), tuple(_input(*each) for each in inputs), *ops)
+    for number, (name, states, inputs, *ops) in enumerate(_C.rules())
+}
+OPS = {
+    name: Op(name, schema, [*RULES.values()][rule] if rule >= 0 else None, action, meanings)
+    for name, schema, rule, action, meanings in _C.optimizer_ops()
+}
+COMPUTING_OPS = [name for name, op in OPS.items() if op.action != "check"]

@@ -1,0 +1,208 @@
+"""A store whose packs are files.
+
+Note [State is a view of the file]
+`optimizer.state[param]` holds tensors that map the file, so whatever reads, edits or saves the
+state finds it where torch's optimizers keep it. A step does not touch them: it moves the same
+bytes by direct I/O, and the kernel keeps the two coherent.
+"""
+
+import contextlib
+import itertools
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._checks import refuse
+from ..swap._interrupts import deferred_interrupt
+from .memory import Need, Part, Store, Task, dense_strides
+from .state_file import StateFile
+from .stream import Stream, Visit
+from .windows import PAGE, Job, Window
+
+_MOST_FILES = 8
+
+
+class FileStore(Store):
+    on_host = True
+    alignment = PAGE
+
+    def __init__(self, owner: str, directory: Path, budget: int) -> None:
+        super().__init__()
+        directory.mkdir(parents=True, exist_ok=True)
+        self.directory, self.budget = directory, budget
+        self._owner, self._closed = owner, False
+        self._spoiled = False  # a step has stopped halfway, so the files may hold parts of two
+        self._streaming = threading.Lock()
+        self._files: weakref.WeakSet[StateFile] = weakref.WeakSet()
+        self._newest: StateFile | None = None
+        self._counts = Store()
+        self._stream = Stream(budget)
+
+    def reserve(self, needs: Sequence[Need]) -> StateFile:
+        """A file with room for these."""
+        size = sum(self._room(need.nbytes) for need in needs)
+        if self._newest is None or self._newest.used + size > self._newest.size:
+            self._newest = None  # first, as an unused file may hold the space
+            self._newest = StateFile(self.directory, max(size, PAGE))
+            self._files.add(self._newest)
+        return self._newest
+
+    def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        if not any(need.nbytes for need in needs):
+            return [torch.empty(need.like.shape, dtype=need.dtype, device="cpu") for need in needs]
+        file, made, jobs = self.reserve(needs), [], []
+        for need in needs:
+            made.append(array := self._view(file, file.mapping, need))
+            if torch.is_tensor(need.value) or need.value:  # a new file holds zeros
+                value = need.value
+                if not torch.is_tensor(value):
+                    value = torch.full((), value, dtype=need.dtype, device="cpu").expand(
+                        array.shape
+                    )
+                jobs.append(self._job([value], array, [array]))
+
+        def fill(window: Window, buffer: torch.Tensor) -> None:
+            buffer.zero_()
+            for piece in window.pieces:
+                piece.arrays(buffer)[0].copy_(piece.tensors[0])
+
+        self._pass(jobs, fill, read=False)
+        return made
+
+    def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        return self._counts.make(needs)
+
+    def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
+        # Stochastic rounding numbers the elements in the parameter's memory order.
+        same_order = array.stride() == dense_strides(like) or (
+            array.is_contiguous() and like.is_contiguous()
+        )
+        return not array.numel() or (same_order and self.locate(array) is not None)
+
+    def run(self, tasks: Sequence[Task]) -> list[Any]:
+        jobs, owners = [], []
+        for number, task in enumerate(tasks):
+            for member, (tensors, arrays) in enumerate(task.members()):
+                jobs.append(self._job(tensors, tensors[0], arrays, task.needs_whole_members))
+                owners.append((number, member))
+        places = [place for job in jobs for place, _ in job.arrays if place]
+        if len(set(places)) < len(places):  # one would be read before the other is written
+            refuse(self._owner, "state", "memory of its own for each parameter", "a shared tensor")
+        results: list[list[torch.Tensor]] = [[] for _ in tasks]
+
+        def update(window: Window, host: torch.Tensor) -> None:
+            for number, found in itertools.groupby(window.pieces, lambda p: owners[p.job][0]):
+                pieces = list(found)
+                if (device := pieces[0].tensors[0].device) not in buffers:
+                    bring_back(host)
+                    buffers[device] = host.to(device)
+                parts = [
+                    Part(owners[p.job][1], p.position, p.last, p.tensors, p.arrays(buffers[device]))
+                    for p in pieces
+                ]
+                self._spoiled = True
+                if (result := tasks[number].run(parts)) is not None:
+                    results[number].append(result)
+            bring_back(host)
+
+        def bring_back(host: torch.Tensor) -> None:
+            if buffers and (buffer := buffers.popitem()[1]) is not host:
+                host.copy_(buffer)
+
+        buffers: dict[torch.device, torch.Tensor] = {}
+        self._pass(jobs, update)
+        return [torch.cat(rows) if rows else None for rows in results]
+
+    @contextlib.contextmanager
+    def stepping(self) -> Iterator[None]:
+        """If the block fails once a task has begun, only a checkpoint helps."""
+        self.expect_whole()
+        with deferred_interrupt():
+            yield
+            self._spoiled = False
+
+    def tidy(self, arrays: Iterable[torch.Tensor]) -> None:
+        arrays = list(arrays)
+        self._counts.tidy(arrays)
+        super().tidy(arrays)
+        in_use = {place.pack for place in self._places.values()}
+        if self._newest is not None and self._newest.used and self._newest not in in_use:
+            self._newest = None
+
+    def expect_whole(self) -> None:
+        self._expect_open()
+        if self._spoiled:
+            raise RuntimeError(
+                f"{self._owner}: a step began and did not end, so only part of the weights and "
+                "state may have moved. Load a checkpoint of the model and of the optimizer."
+            )
+        for file in self._files:
+            file.check_size()
+
+    def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
+        self._expect_open()
+        try:
+            self.expect_whole()
+        except (RuntimeError, OSError):  # it is worth nothing, and the checkpoint needs its space
+            if any(map(self.locate, saved)):
+                got = "the live state, which is no longer whole"
+                refuse(self._owner, "state_dict", "a checkpoint that was saved or copied", got)
+            state.clear()
+            self._remove_files()
+            self._spoiled = False
+        return self
+
+    def close(self) -> None:
+        self._closed = True
+        self._stream.close()
+        self._remove_files()
+
+    def _job(
+        self,
+        tensors: Sequence[torch.Tensor],
+        like: torch.Tensor,
+        arrays: Sequence[torch.Tensor],
+        whole: bool = False,
+    ) -> Job:
+        places: list[Any] = [(self.locate(a) if a.numel() else None, a.dtype) for a in arrays]
+        return Job(tensors, like, places, whole)
+
+    def _pass(self, jobs: Sequence[Job], visit: Visit, read: bool = True) -> None:
+        self._expect_open()
+        with torch.no_grad(), self._streaming:
+            self._stream.run(jobs, visit, read)
+
+    def _to_move(self, by_pack: dict[Any, list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        """Wasteful files, and small ones once there are many, become one."""
+        moving = super()._to_move(by_pack)
+        if len(by_pack) > _MOST_FILES:
+            smallest = sorted(by_pack, key=lambda file: file.used)[: 1 - _MOST_FILES // 2]
+            moving += [by_pack[file] for file in smallest]
+        if moving:
+            self._newest = None  # it may be one of them
+        return [[*{id(a): a for arrays in moving for a in arrays}.values()]] if moving else []
+
+    def _remove_files(self) -> None:
+        self._newest = None
+        for file in list(self._files):
+            file.remove()
+        self._files.clear()
+        self._places.clear()
+
+    def _expect_open(self) -> None:
+        if self._closed:
+            raise ValueError(f"{self._owner}: expected an open optimizer, got a closed one")
+        if self._stream.engine.inherited:
+            raise RuntimeError(
+                f"{self._owner}: its files belong to the process that made it; make a new "
+                "optimizer after fork()"
+            )
+        if self._streaming.locked():
+            raise RuntimeError(
+                f"{self._owner}: its state is in transit; do not use it from another thread or a "
+                "signal handler during a step"
+            )

@@ -1,0 +1,176 @@
+"""The plainest store, and what the others share with it: arrays that lie side by side in packs.
+
+Note [The state is the only record]
+A store keeps no list of parameters. It knows where each tensor that it handed out lies, and learns
+from `optimizer.state` which of them are still wanted. So users may replace, move and pop entries,
+and add, remove or resize parameters, and nothing here goes stale.
+"""
+
+import contextlib
+import weakref
+from collections import defaultdict
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any, NamedTuple, Protocol
+
+import torch
+
+_LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
+_LEAST_ALIVE = 0.75
+
+
+class Need(NamedTuple):
+    """An array in the shape, memory order and device of `like`."""
+
+    like: torch.Tensor
+    dtype: torch.dtype
+    value: torch.Tensor | float = 0.0
+
+    @property
+    def nbytes(self) -> int:
+        return self.like.numel() * self.dtype.itemsize
+
+
+class Part(NamedTuple):
+    """A run of the elements of one of a task's members, with that run of each of its arrays."""
+
+    member: int
+    position: int
+    last: bool
+    tensors: list[torch.Tensor]
+    arrays: list[torch.Tensor]
+
+
+class Task(Protocol):
+    """Work on the arrays of several members, each with tensors of the same shape."""
+
+    @property
+    def needs_whole_members(self) -> bool: ...
+
+    def members(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        """The tensors and the arrays of each."""
+
+    def run(self, parts: Sequence[Part] | None = None) -> torch.Tensor | None:
+        """On these parts, or on everything where it lies. A result has a row for each member."""
+
+
+class Pack:
+    def __init__(self, storage: torch.UntypedStorage) -> None:
+        self.address, self.size, self.used = storage.data_ptr(), storage.nbytes(), 0
+
+
+class Place(NamedTuple):
+    pack: Any
+    offset: int
+
+
+def dense_strides(like: torch.Tensor) -> tuple[int, ...]:
+    return (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
+
+
+def _can_pack(need: Need) -> bool:
+    plain = type(need.like) in (torch.Tensor, torch.nn.Parameter)
+    return plain and need.nbytes > 0 and (need.like.is_cpu or need.like.is_cuda)
+
+
+class Store:
+    """Beside the parameters."""
+
+    on_host = False
+    """Whether the state is on the host, wherever the parameters are."""
+    alignment = 64
+
+    def __init__(self) -> None:
+        self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        self._tidy_at = 0  # how many places there were when nothing was left to tidy
+
+    def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        """Each array has a storage of its own, so that saving one saves no others."""
+        made: dict[int, torch.Tensor] = {}
+        for device, members in self._shares(needs):
+            size = sum(self._room(needs[index].nbytes) for index in members)
+            storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
+            pack = Pack(storage)
+            made.update({index: self._view(pack, storage, needs[index]) for index in members})
+        for index, (like, dtype, value) in enumerate(needs):
+            if index not in made:
+                made[index] = torch.empty_like(like, dtype=dtype, requires_grad=False)
+            made[index].copy_(value) if torch.is_tensor(value) else made[index].fill_(value)
+        return [made[index] for index in range(len(needs))]
+
+    def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        return self.make(needs)
+
+    def locate(self, tensor: torch.Tensor) -> Place | None:
+        """Where an array of this store lies. None for any other tensor."""
+        if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
+            return None
+        place = self._places.get(tensor.untyped_storage())
+        return place if place and tensor.data_ptr() == place.pack.address + place.offset else None
+
+    def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
+        """Whether a task can have `array` where it lies, beside a tensor `like` this."""
+        return True
+
+    def run(self, tasks: Sequence[Task]) -> list[Any]:
+        return [task.run() for task in tasks]
+
+    def is_untidy(self) -> bool:
+        """Whether an array has come or gone since `tidy`."""
+        return len(self._places) != self._tidy_at
+
+    def tidy(self, arrays: Iterable[torch.Tensor]) -> None:
+        """Give back the room of what is not among `arrays`."""
+        by_pack = defaultdict(list)
+        for array in arrays:
+            if place := self.locate(array):
+                by_pack[place.pack].append(array)
+        for moving in self._to_move(by_pack):
+            with contextlib.suppress(OSError, RuntimeError):  # without room, it stays where it is
+                copies = self.make([Need(array, array.dtype, array) for array in moving])
+                for array, copy in zip(moving, copies, strict=True):
+                    array.data = copy  # in place, for whoever else holds the tensor
+        alive = {array.untyped_storage() for members in by_pack.values() for array in members}
+        self._places = weakref.WeakKeyDictionary({key: self._places[key] for key in alive})
+        self._tidy_at = len(self._places)
+
+    def expect_whole(self) -> None:
+        """Raise unless the state can be used."""
+
+    def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> "Store":
+        """The store to copy these arrays of a checkpoint to."""
+        return self
+
+    def close(self) -> None:
+        """End its threads and processes, and remove its files."""
+
+    def _room(self, nbytes: int) -> int:
+        return -(-nbytes // self.alignment) * self.alignment
+
+    def _shares(self, needs: Sequence[Need]) -> list[tuple[torch.device, list[int]]]:
+        """The needs of each new pack."""
+        shares: list[tuple[torch.device, list[int]]] = []
+        filling: dict[torch.device, tuple[list[int], int]] = {}
+        for index, need in enumerate(needs):
+            if _can_pack(need):
+                members, size = filling.get(need.like.device, ([], _LARGEST_PACK))
+                if size + need.nbytes > _LARGEST_PACK:
+                    members, size = [], 0
+                    shares.append((need.like.device, members))
+                members.append(index)
+                filling[need.like.device] = members, size + need.nbytes
+        return shares
+
+    def _view(self, pack: Pack, whole: torch.UntypedStorage, need: Need) -> torch.Tensor:
+        storage: Any = whole[pack.used : pack.used + need.nbytes]
+        self._places[storage], self._tidy_at = Place(pack, pack.used), -1
+        pack.used += self._room(need.nbytes)
+        view = torch.empty(0, dtype=need.dtype, device=whole.device)
+        return view.set_(storage, 0, need.like.shape, dense_strides(need.like))
+
+    def _to_move(self, by_pack: dict[Any, list[torch.Tensor]]) -> list[list[torch.Tensor]]:
+        return [
+            arrays
+            for pack, arrays in by_pack.items()
+            if sum(self._room(array.nbytes) for array in arrays) < _LEAST_ALIVE * pack.used
+            and not (arrays[0].is_cuda and torch.cuda.is_current_stream_capturing())
+        ]

@@ -1,0 +1,27 @@
+"""All that the driver knows of an optimizer class."""
+
+from .._rules import RULES, Rule
+from ._values import Group
+
+
+class Family:
+    """The rules among which a class's groups choose. The last has every input and state."""
+
+    has_counts = True
+    """False if torch's class keeps none. A count then starts with the rule's first state."""
+
+    def __init__(self, *names: str) -> None:
+        self.rules = [RULES[name] for name in names]
+        self.inputs, self.states = self.rules[-1].inputs, self.rules[-1].states
+        self.needed_states = self.rules[0].states
+        self.takes_sums = self.rules[-1].measure_op is not None
+
+    def rule_of(self, group: Group) -> Rule:
+        return self.rules[0]
+
+    def first_value(self, group: Group) -> float:
+        """Of every element of a new state."""
+        return 0.0
+
+    def check(self, owner: str, group: Group) -> None:
+        """Refuse options that no rule declares."""

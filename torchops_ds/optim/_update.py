@@ -1,0 +1,108 @@
+"""Runs a rule's ops on batches, through whichever store has their state."""
+
+from collections.abc import Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .. import _torch_internals as internals
+from .._checks import NARROW_DTYPES
+from .._stores.memory import Part, Store
+from . import _encoding
+from ._batch import Batch, by_place
+
+Controls = dict[str, Any]
+"""The op arguments that hold for a whole step: loss scaling and clipping."""
+
+NOT_STEPPED = -1.0
+"""Marks a parameter without a gradient among the reports, which are never negative."""
+
+
+class OpCall:
+    """A store's Task. `sums` are for the second half of a step."""
+
+    def __init__(self, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor) -> None:
+        self._op, self._batch, self._sums = getattr(torch.ops.deepspeed, op).default, batch, sums
+        self.needs_whole_members = batch.rule.measure_op is not None
+        self._options = {
+            name: batch.scalar(value) if isinstance(value, torch.Tensor) else value
+            for name, value in controls.items()
+        }
+        self._options["maximize"] = bool(batch.group["maximize"])
+        for declared in batch.rule.inputs:
+            if declared.kind != "scalar":
+                value = declared.read(batch.group)
+                self._options[declared.name] = (
+                    bool(value) if declared.kind == "flag" else float(value)
+                )
+
+    def members(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
+        batch, masters = self._batch, iter(self._batch.masters or [])
+        for param, grad, *arrays in zip(batch.params, batch.grads, *batch.states, strict=True):
+            if batch.masters and param.dtype in NARROW_DTYPES:
+                arrays.append(next(masters))
+            yield [param, grad], arrays
+
+    def run(self, parts: Sequence[Part] | None = None) -> torch.Tensor | None:
+        batch, keys, count = self._batch, self._batch.rounding_keys, len(self._batch.states)
+        if parts is None:
+            lists = [batch.params, batch.grads, *batch.states, batch.steps]
+            return self._call(lists, self._sums, batch.masters, keys, batch.owners)
+        rows = [[*part.tensors, *part.arrays[:count]] for part in parts]
+        # A count advances with its parameter's last part.
+        steps = [batch.steps[p.member] if p.last else batch.steps[p.member].clone() for p in parts]
+        return self._call(
+            [*map(list, zip(*rows, strict=True)), steps],
+            [sums[parts[0].member : parts[-1].member + 1] for sums in self._sums],
+            [master for part in parts for master in part.arrays[count:]] or None,
+            keys and [_encoding.key_moved_on(keys[part.member], part.position) for part in parts],
+            [batch.owners[part.member] for part in parts],
+        )
+
+    def _call(self, lists: Any, sums: Any, masters: Any, keys: Any, owners: Any) -> Any:
+        arguments = (*lists, *self._batch.scalars, *sums)
+        options = {**self._options, "master_params": masters, "rounding_keys": keys}
+        if torch.compiler.is_compiling():
+            return self._op(*arguments, **options)
+        # Bumping versions here spares the lists a second trip between Python and C++, and doing it
+        # first finds the tensors in the cache, which the step then flushes.
+        written = [lists[0], *lists[2:], masters or []]
+        for tensors in written if lists[0] is owners else [*written, owners]:
+            torch.autograd.graph.increment_version(tensors)
+        with internals.below_inplace_or_view():
+            return self._op(*arguments, **options)
+
+
+def update(
+    store: Store, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
+) -> None:
+    """`reports` gets each parameter's, if the rule makes any."""
+    done = [b for b in batches if b.rule.measure_op is None or b.place.sharding is None]
+    sharded = [b for b in batches if not (b.rule.measure_op is None or b.place.sharding is None)]
+    results = store.run([OpCall(batch.rule.op, batch, controls) for batch in done])
+    for place, members in by_place([batch.place for batch in sharded], sharded):
+        assert place.sharding is not None
+        # One sum over the ranks for all tensors of all groups.
+        local = store.run([OpCall(batch.rule.measure_op, batch, controls) for batch in members])
+        sums = place.sharding.sum_over_shards(torch.cat(local)).split([len(x) for x in local])
+        halves = zip(members, sums, local, strict=True)
+        done += members
+        results += store.run(
+            [OpCall(b.rule.finish_op, b, controls, part.to(mine.dtype)) for b, part, mine in halves]
+        )
+    if reports is not None:
+        reports.fill_(NOT_STEPPED)
+        for batch, values in zip(done, results, strict=True):
+            _report(reports, batch, values)
+
+
+def _report(reports: torch.Tensor, batch: Batch, values: torch.Tensor) -> None:
+    # Slice by slice: an index tensor would have to be sent to the device in every step.
+    indices, start = batch.indices, 0
+    ends = [len(indices)]
+    if indices[-1] - indices[0] >= len(indices):
+        ends = [i for i in range(1, len(indices)) if indices[i] != indices[i - 1] + 1] + ends
+    for end in ends:
+        first = batch.first_number + indices[start]
+        reports[first : first + end - start].copy_(values[start:end])
+        start = end
