@@ -3,7 +3,7 @@
 python examples/finetune.py                          # distilgpt2 on Python's own help texts
 python examples/finetune.py --model tiny             # no download
 python examples/finetune.py --optimizer lion --text notes.txt
-python examples/finetune.py --swap-dir /mnt/nvme     # Adam's moments in a file there
+python examples/finetune.py --swap-dir /mnt/nvme     # the optimizer's state in a file there
 """
 
 import argparse
@@ -18,7 +18,7 @@ import torch
 from language_model import Corpus, built_in_text, load_model, loss_of
 from tqdm import tqdm
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, SwappedAdam
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
 
 MAX_GRAD_NORM = 1.0
 # Each with a learning rate for a pretrained model. Lion's update is larger than Adam's, and LAMB's
@@ -41,10 +41,10 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--device", default="cuda" if torch.cuda.is_available() else "cpu")
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
-    parser.add_argument("--swap-dir", type=Path, metavar="DIR", help="keep Adam's state there")
+    parser.add_argument(
+        "--swap-dir", type=Path, metavar="DIR", help="keep the optimizer's state there"
+    )
     options = parser.parse_args()
-    if options.swap_dir and options.optimizer != "adam":
-        parser.error(f"--swap-dir: expected --optimizer adam, got {options.optimizer}")
     if options.steps < 1:
         parser.error(f"--steps: expected at least 1, got {options.steps}")
     try:
@@ -100,7 +100,7 @@ def main() -> None:
     if options.model == "tiny":
         lr *= 20  # it starts from random weights
     if options.swap_dir:
-        make = partial(SwappedAdam, swap_dir=options.swap_dir)
+        make = partial(make, swap_dir=options.swap_dir)
     try:
         optimizer = make(model.parameters(), lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
     except OSError as error:

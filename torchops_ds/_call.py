@@ -8,7 +8,7 @@ import torch
 
 from . import _C, _library
 from . import _torch_internals as internals
-from ._checks import dtype_text
+from ._checks import dtype_text, refuse
 from ._rules import OPS
 
 # A tensor without an address on the host gets one far above them, in a range for its storage.
@@ -73,6 +73,10 @@ class Call:
             for name, meaning in self.op.meanings.items()
         }
         grads = self.tensors("grads")
+        # Dynamo gives gradients symbolic sizes, and can guard them only once they are tied down.
+        for param, grad in zip(self.tensors("params"), grads, strict=False):
+            if param.shape != grad.shape:
+                refuse(op, "grads", f"shape {param.shape} (like params)", grad.shape)
         self.count = len(grads)
         self.device = grads[0].device if grads else torch.device("cpu")
         wide = any(grad.dtype == torch.float64 for grad in grads)

@@ -11,7 +11,7 @@ from torch.fx.experimental.proxy_tensor import make_fx
 
 from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, arguments
-from tests.support.training import OPTIMIZERS
+from tests.support.training import each_optimizer_in_time
 from torchops_ds import _library
 from torchops_ds.optim import FusedAdam, _batch
 
@@ -50,7 +50,7 @@ def test_a_tensor_on_another_gpu_is_refused_while_tracing():
             torch.ops.deepspeed.fused_adam_(**arguments("fused_adam_", tensors))
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@each_optimizer_in_time
 def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler):
     """Or mode="reduce-overhead" would quietly do without a CUDA graph."""
     seen = []

@@ -8,10 +8,8 @@ import pytest
 import torch
 from torch import nn
 
-from tests.support.training import OPTIMIZERS
+from tests.support.training import each_optimizer_in_time
 from torchops_ds.optim import FusedAdam, FusedLamb, SwappedAdam
-
-each_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 
 OPTIONS = {
     "plain": (torch.float32, {}),
@@ -83,7 +81,7 @@ def train_beside_the_cpu(kind, dtype, options):
         return first, loss_of(model).item()
 
 
-@each_optimizer
+@each_optimizer_in_time
 @pytest.mark.parametrize("name", OPTIONS)
 def test_a_model_trains_as_on_the_cpu_and_the_host_never_waits(toy, kind, name):
     first, last = toy.run(train_beside_the_cpu, kind, *OPTIONS[name])
@@ -133,7 +131,7 @@ def scheduled(kind, device, compiled):
     return result, optimizer.last_grad_norm.cpu()
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_a_compiled_step_with_a_schedule(toy, kind):
     torch.testing.assert_close(toy.run(scheduled, kind, "toy", True), scheduled(kind, "cpu", False))
 
@@ -151,7 +149,7 @@ def scaled(kind):
     return tensors_of(model, optimizer), scaler.get_scale()
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_grad_scaler_and_an_lr_on_the_device(toy, kind):
     expected = train(*build(kind, "cpu", lr=0.01, max_grad_norm=0.1), 2)
     torch.testing.assert_close(toy.run(scaled, kind), (expected, 512.0))
@@ -170,7 +168,7 @@ def resumed_from_the_cpu(kind):
     return train(model, optimizer, 2)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_a_checkpoint_from_the_cpu_resumes(toy, kind):
     torch.testing.assert_close(toy.run(resumed_from_the_cpu, kind), train(*build(kind, "cpu"), 4))
 
@@ -181,11 +179,11 @@ def split_over(kind, devices):
     for param in params:
         param.grad = param.detach().sin()
     optimizer.step()
-    values = [x.detach().cpu() for p in params for x in (p, optimizer.state[p]["exp_avg"])]
+    values = [x.detach().cpu() for p in params for x in (p, *optimizer.state[p].values())]
     return values, optimizer.last_grad_norm.cpu()
 
 
-@each_optimizer
+@each_optimizer_in_time
 @pytest.mark.parametrize("devices", [("toy", "cpu", "toy"), ("cpu", "toy", "cpu")], ids="-".join)
 def test_one_norm_spans_two_devices(toy, kind, devices):
     torch.testing.assert_close(toy.run(split_over, kind, devices), split_over(kind, ["cpu"] * 3))

@@ -12,8 +12,8 @@ from torch.distributed.checkpoint.state_dict import (
     set_state_dict,
 )
 
-from tests.support.training import OPTIMIZERS
-from torchops_ds.optim import FusedAdam, SwappedAdam
+from tests.support.training import each_optimizer_in_time
+from torchops_ds.optim import FusedAdam, FusedLamb, SwappedAdam
 
 from .training import (
     assert_close,
@@ -34,7 +34,7 @@ BEFORE, AFTER = range(3), range(3, 6)
 def options_of(optimizer):
     """Torch turns tuples into lists when it gathers a state."""
     return [
-        {**group, "params": None, "betas": tuple(group["betas"])}
+        {**group, "params": None, "betas": tuple(group.get("betas", ()))}
         for group in optimizer.param_groups
     ]
 
@@ -62,8 +62,9 @@ def restore(model, optimizer, state, **layout):
 
 def start(kind, **options):
     """A run whose options and step counts differ from those of a fresh optimizer."""
-    model, optimizer = build(kind, True, betas=(0.8, 0.9), maximize=True, **options)
+    model, optimizer = build(kind, True, maximize=True, **options)
     for group in optimizer.param_groups:
+        group.update({"betas": (0.8, 0.9)} if "betas" in group else {"weight_decay": 0.03})
         group.update(rounding_seed=7, max_grad_norm=options.get("max_grad_norm", 0.1))
     train(model, optimizer, BEFORE)
     model[0].bias.grad = None
@@ -102,7 +103,7 @@ def assert_resumed(resumed, straight, rtol=1e-4):
     assert_ranks_match([result[2] for result in resumed], end, rtol)
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@each_optimizer_in_time
 @pytest.mark.parametrize(
     ("ranks", "sharded"), [("one_rank", False), ("one_rank", True), ("four_ranks", True)]
 )
@@ -114,12 +115,14 @@ def test_two_ranks_resume_at_another_world_size(request, two_ranks, tmp_path, ki
     assert_resumed(request.getfixturevalue(ranks).run(resume, *arguments, sharded), straight)
 
 
-def test_swapped_adam_on_two_ranks_resumes_in_memory_on_one(one_rank, two_ranks, tmp_path):
-    swapped = partial(SwappedAdam, swap_dir=tmp_path / "swap")
+@pytest.mark.parametrize("kind", [FusedAdam, FusedLamb])
+def test_files_on_two_ranks_resume_in_memory_on_one(one_rank, two_ranks, tmp_path, kind):
+    swapped = partial(kind, swap_dir=tmp_path / "swap")
     arguments = (tmp_path / "checkpoint", {}, {"master_weights": True})
     straight = two_ranks.run(save, swapped, *arguments)
-    assert_resumed(one_rank.run(resume, FusedAdam, *arguments, False), straight)
-    assert_resumed(two_ranks.run(resume, swapped, *arguments, True), straight, rtol=0)
+    assert_resumed(one_rank.run(resume, kind, *arguments, False), straight)
+    for resuming in (kind, swapped):
+        assert_resumed(two_ranks.run(resume, resuming, *arguments, True), straight, rtol=0)
 
 
 def test_stochastic_rounding_resumes_on_one_rank_bit_for_bit(one_rank, two_ranks, tmp_path):

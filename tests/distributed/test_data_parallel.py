@@ -7,14 +7,13 @@ from torch.distributed.fsdp import FullyShardedDataParallel, MixedPrecisionPolic
 from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
+from tests.support.training import OPTIMIZERS, each_optimizer_in_time
 from torchops_ds.optim import FusedAdam, FusedLamb
 
-from . import trainingfrom tests.support.training import OPTIMIZERS
-
+from . import training
 from .training import assert_ranks_match, make_model, make_optimizer, shard, train
 
 STEPS = range(4)
-each_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 
 
 def alone(kind, dtype=torch.float32, **options):
@@ -36,7 +35,7 @@ def fsdp(kind):
     return split_batches(model, kind)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_fsdp2_with_uneven_and_empty_shards(two_ranks, kind):
     assert_ranks_match(two_ranks.run(fsdp, kind), alone(kind), rtol=1e-4)
 
@@ -60,7 +59,7 @@ def fsdp_with_masters(kind):
     return train(model, make_optimizer(kind, model.parameters(), master_weights=True), STEPS)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_fsdp2_with_master_weights(two_ranks, kind):
     expected = alone(kind, torch.bfloat16, master_weights=True)
     assert expected["tensors"][0]["master_param"].dtype == torch.float32
@@ -72,12 +71,12 @@ def ddp(kind, dtype=torch.float32, **options):
     return split_batches(model, kind, **options)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_ddp(two_ranks, kind):
     assert_ranks_match(two_ranks.run(ddp, kind), alone(kind), rtol=1e-4)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_ddp_replicas_round_alike(two_ranks, kind):
     first, second = two_ranks.run(ddp, kind, torch.bfloat16, stochastic_rounding=True)
     training.assert_same(first, second)
@@ -89,7 +88,7 @@ def hybrid(kind):
     return split_batches(shard(make_model(), training.mesh(replicas=2, shards=2)), kind)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_replicas_of_shards_are_counted_once(four_ranks, kind):
     assert_ranks_match(four_ranks.run(hybrid, kind), alone(kind), rtol=1e-4)
 
@@ -109,7 +108,7 @@ def fsdp_over_tensor_parallelism(kind):
     return train(model, optimizer, STEPS, mesh["data"].get_local_rank(), 2)
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_fsdp2_over_tensor_parallelism(four_ranks, kind):
     model = wide_model()
     expected = train(model, make_optimizer(kind, model.parameters()), STEPS)
@@ -172,7 +171,7 @@ def scaled(kind, unscale):
     return before
 
 
-@each_optimizer
+@each_optimizer_in_time
 @pytest.mark.parametrize("unscale", [False, True])
 def test_grad_scaler_under_fsdp2(two_ranks, kind, unscale):
     assert_ranks_match(two_ranks.run(scaled, kind, unscale), alone(kind), rtol=1e-4)

@@ -22,7 +22,7 @@ from .training import (
     whole,
 )
 
-OPTIONS = {"lr": 0.01, "max_grad_norm": MAX_GRAD_NORM, "betas": (0.8, 0.9)}
+OPTIONS = {"lr": 0.01, "max_grad_norm": MAX_GRAD_NORM}
 
 
 def run(model, optimizer, own, step=None):

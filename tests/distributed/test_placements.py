@@ -9,11 +9,11 @@ from torch.distributed.tensor import DTensor, Partial, Replicate, Shard, distrib
 from torch.distributed.tensor.debug import CommDebugMode
 
 from tests.support.steps import follow
+from tests.support.training import OPTIMIZERS, each_optimizer_in_time
 from torchops_ds._conformance import reference
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
 
-from . import trainingfrom tests.support.training import OPTIMIZERS
-
+from . import training
 from .training import assert_ranks_match, assert_same, make_optimizer, snapshot, whole
 
 R, S0, S1, P = Replicate(), Shard(0), Shard(1), Partial()
@@ -44,8 +44,6 @@ TWO_DIMENSIONS = [
 ]
 RESHARDED = [((5, 2), [S0], [P]), ((5, 3), [S0], [S1]), ((5, 3), [R], [S0])]
 LAYOUTS = {"1-D": ONE_DIMENSION + RESHARDED, "2-D": TWO_DIMENSIONS}
-
-each_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
 
 
 def values(shape, seed):
@@ -98,7 +96,7 @@ def case(request):
     return ranks, LAYOUTS[request.param]
 
 
-@each_optimizer
+@each_optimizer_in_time
 @pytest.mark.parametrize(
     "options",
     [
@@ -180,7 +178,7 @@ def spoil_one_shard(kind, layout, poison):
     return before, snapshot(optimizer)
 
 
-@each_optimizer
+@each_optimizer_in_time
 @pytest.mark.parametrize("poison", [math.inf, math.nan])
 def test_a_bad_gradient_on_one_rank_skips_the_step_on_all(case, kind, poison):
     ranks, layout = case
@@ -224,7 +222,7 @@ def step_before_backward(kind):
     return param._version
 
 
-@each_optimizer
+@each_optimizer_in_time
 def test_autograd_notices_a_step_before_backward(two_ranks, kind):
     assert all(two_ranks.run(step_before_backward, kind))
 

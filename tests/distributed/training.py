@@ -71,7 +71,7 @@ def snapshot(optimizer):
     return {
         "tensors": [{name: whole(state[name]) for name in sorted(state)} for state in states],
         "norm": getattr(optimizer, "last_grad_norm", None),
-        "ratios": optimizer.get_lamb_coeffs() if isinstance(optimizer, FusedLamb) else None,
+        "ratios": optimizer.get_lamb_coeffs() if hasattr(optimizer, "get_lamb_coeffs") else None,
     }
 
 

@@ -29,9 +29,21 @@ LIONS = [op for op in ENTRIES if "lion" in op]
 LAMBS = [op for op in ENTRIES if "lamb" in op]
 
 
-@pytest.mark.parametrize("op", OPTIMIZER_OPS)
+LOOPS = [*FUSED, "grad_norm", "adam_rollback"]
+
+
+@pytest.mark.parametrize("op", LOOPS)
 def test_each_dtype_mix_option_size_and_layout(every_kernel, op):
-    checks = suite.checks(op, every_kernel, suite.supported_dtypes(every_kernel))
+    assert_conforms(every_kernel, op)
+
+
+@pytest.mark.parametrize("op", [op for op in OPTIMIZER_OPS if op not in LOOPS])
+def test_the_other_ways_into_the_same_loops(back_end, op):
+    assert_conforms(back_end, op)
+
+
+def assert_conforms(device, op):
+    checks = suite.checks(op, device, suite.supported_dtypes(device))
     assert {check.topic for check in checks} >= {"dtypes", "options", "sizes", "layouts"}
     for check in checks:
         if check.topic != "opcheck":

@@ -150,6 +150,11 @@ def test_a_copy_goes_on_like_the_original(device, make, mode, duplicate):
     assert_same_bits(twin.last_grad_norm, original.last_grad_norm)
 
 
+def test_a_pickle_that_names_the_first_releases_module():
+    stored = pickle.dumps(FusedLion(ones("cpu")), 2).replace(b"optim._classes", b"optim._lion")
+    assert b"optim._lion" in stored and type(pickle.loads(stored)) is FusedLion
+
+
 @each_optimizer
 def test_a_step_bumps_every_version(device, make):
     optimizer = train(build(make, "masters", device), [0])

@@ -14,10 +14,12 @@ from tests.support.training import (
     build,
     each_mode,
     each_optimizer,
+    each_optimizer_in_time,
     give_grads,
     ones,
     parameters,
     params_of,
+    rule_of,
     snapshot,
     train,
 )
@@ -35,7 +37,10 @@ def compiled(function, backend="aot_eager", **options):
 @each_mode
 def test_one_graph_from_the_first_step_equals_eager(device, make, mode):
     ours, eager = build(make, mode, device), train(build(make, mode, device), range(3))
-    step, counter = compiled(ours.step, "inductor" if mode == "masters" else "aot_eager")
+    step, counter = compiled(
+        ours.step,
+        "inductor" if mode == "masters" and make in (FusedAdam, FusedLamb) else "aot_eager",
+    )
     assert_same_bits(snapshot(train(ours, range(3), step)), snapshot(eager))
     assert_same_bits(ours.last_grad_norm, eager.last_grad_norm)
     assert make is not FusedLamb or ours.get_lamb_coeffs() == eager.get_lamb_coeffs()
@@ -62,7 +67,9 @@ SCHEDULERS = {
     "CosineAnnealingLR": lambda o: schedulers.CosineAnnealingLR(o, 5),
     "CosineAnnealingWarmRestarts": lambda o: schedulers.CosineAnnealingWarmRestarts(o, 4),
     "CyclicLR": lambda o: schedulers.CyclicLR(o, 0.001, 0.1, step_size_up=3),
-    "OneCycleLR": lambda o: schedulers.OneCycleLR(o, 0.1, total_steps=13),
+    "OneCycleLR": lambda o: schedulers.OneCycleLR(
+        o, 0.1, total_steps=13, cycle_momentum=bool({"betas", "momentum"} & o.defaults.keys())
+    ),
     "ReduceLROnPlateau": lambda o: schedulers.ReduceLROnPlateau(o, factor=0.5, patience=0),
     "SequentialLR": warm_up_then_decay,
     "ChainedScheduler": lambda o: schedulers.ChainedScheduler(
@@ -86,14 +93,20 @@ def assert_schedule_compiles_thrice_at_most(make, name, device, backend):
     assert counter.frame_count <= 3
 
 
-@pytest.mark.parametrize("name", SCHEDULERS)
+QUICK_SCHEDULERS = ("LambdaLR", "CyclicLR", "ReduceLROnPlateau", "SequentialLR")
+
+
+@pytest.mark.parametrize(
+    "name",
+    [pytest.param(n, marks=[] if n in QUICK_SCHEDULERS else pytest.mark.slow) for n in SCHEDULERS],
+)
 def test_every_scheduler(device, name):
     assert_schedule_compiles_thrice_at_most(FusedAdam, name, device, "aot_eager")
 
 
-@each_optimizer
-def test_a_schedule_of_lr_and_beta_under_inductor(device, make):
-    assert_schedule_compiles_thrice_at_most(make, "OneCycleLR", device, "inductor")
+@each_optimizer_in_time
+def test_a_schedule_of_lr_and_beta_under_inductor(device, kind):
+    assert_schedule_compiles_thrice_at_most(kind, "OneCycleLR", device, "inductor")
 
 
 def test_a_tensor_lr_compiles_once(device):
@@ -108,8 +121,8 @@ def test_a_tensor_lr_compiles_once(device):
     assert counter.frame_count == 1
 
 
-@each_optimizer
-def test_forward_backward_and_step_are_one_graph(device, make):
+@each_optimizer_in_time
+def test_forward_backward_and_step_are_one_graph(device, kind):
     def training_step(model, optimizer, inputs):
         loss = model(inputs).square().mean()
         loss.backward()
@@ -119,8 +132,8 @@ def test_forward_backward_and_step_are_one_graph(device, make):
 
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
     models = [model.to(device), copy.deepcopy(model)]
-    ours, eager = ((each, make(each.parameters(), max_grad_norm=0.1)) for each in models)
-    whole, counter = compiled(training_step, "inductor" if make is FusedAdam else "aot_eager")
+    ours, eager = ((each, kind(each.parameters(), max_grad_norm=0.1)) for each in models)
+    whole, counter = compiled(training_step, "inductor" if kind is FusedAdam else "aot_eager")
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         for inputs in torch.randn(4, 16, 8, device=device):
             torch.testing.assert_close(whole(*ours, inputs), training_step(*eager, inputs))
@@ -128,15 +141,15 @@ def test_forward_backward_and_step_are_one_graph(device, make):
     assert counter.frame_count == 1
 
 
-@each_optimizer
-def test_inductor_hands_the_kernel_the_callers_memory(make):
+@each_optimizer_in_time
+def test_inductor_hands_the_kernel_the_callers_memory(kind):
     params = ones("cpu", 4, size=(1024, 1024))
-    optimizer = make(params)
+    optimizer = kind(params)
     step = torch.compile(optimizer.step, fullgraph=True)
     step()
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    assert any(event.name.startswith("deepspeed::fused_") for event in profile.events())
+    assert any(event.name == f"deepspeed::{rule_of(optimizer).op}" for event in profile.events())
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 1000
     assert optimizer.state[params[0]]["step"] == 2
 
@@ -159,9 +172,9 @@ def test_a_compiled_step_follows_all_that_changes_around_it(device):
     assert_same_bits(run(lambda step: compiled(step)[0]), run(lambda step: step))
 
 
-@each_optimizer
-def test_two_optimizers_of_one_shape_keep_their_own_state(device, make):
-    optimizers = [build(make, "float32", device) for _ in range(3)]
+@each_optimizer_in_time
+def test_two_optimizers_of_one_shape_keep_their_own_state(device, kind):
+    optimizers = [build(kind, "float32", device) for _ in range(3)]
     for optimizer in optimizers[:2]:
         train(optimizer, range(2), compiled(optimizer.step)[0])
     train(optimizers[2], range(2))

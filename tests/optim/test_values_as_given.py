@@ -189,7 +189,8 @@ def test_that_miss_in_every_op(back_end, op):
 @each_optimizer
 def test_a_schedule_that_has_run_out_saves_and_loads_but_takes_no_step(make):
     optimizer = make(ones("cpu"))
-    run_out(optimizer, lr_scheduler.OneCycleLR(optimizer, 0.1, 10, anneal_strategy="linear"), 10)
+    options = {"anneal_strategy": "linear", "cycle_momentum": False}
+    run_out(optimizer, lr_scheduler.OneCycleLR(optimizer, 0.1, 10, **options), 10)
     resumed = make(ones("cpu"))
     resumed.load_state_dict(through_a_file(optimizer))
     assert resumed.state_dict()["param_groups"] == optimizer.state_dict()["param_groups"]

@@ -35,7 +35,7 @@ def test_every_rule_from_a_file_in_one_graph(disk, fresh_compiler, kind):
     step = torch.compile(twins.swapped.step, backend="aot_eager", fullgraph=True)
     for _ in range(2):
         twins.step(swapped_step=step)
-    assert_same_bits(twins.swapped._reports, twins.fused._reports)
+    assert_same_bits(*(each._reports.of_params for each in twins.optimizers))
 
 
 def test_a_layer_that_is_cast_is_refused_whole_and_can_go_on(disk):
@@ -142,6 +142,37 @@ def test_running_out_of_descriptors_leaves_a_state_that_can_be_saved(disk):
     assert caught.value.errno == errno.EMFILE
     twins.check()
     twins.step()
+
+
+@pytest.mark.parametrize("control", [{"grad_scale": 0.0}, {"found_inf": [0.0, 0.0]}], ids=str)
+def test_a_refused_control_leaves_a_state_that_can_be_saved(disk, control):
+    twins = Twins(disk)
+    twins.step()
+    vars(twins.swapped).update({name: torch.tensor(value) for name, value in control.items()})
+    with pytest.raises(ValueError, match=next(iter(control))):
+        twins.swapped.step()
+    twins.check()
+
+
+def test_lamb_follows_a_parameter_that_is_appended_to_its_group(disk):
+    def append(optimizer, params):
+        params.append(torch.nn.Parameter(torch.ones(9)))
+        optimizer.param_groups[1]["params"].append(params[-1])
+
+    twins = Twins(disk, kind=FusedLamb)
+    twins.step()
+    twins.each(append)
+    twins.step()
+    assert twins.swapped.get_lamb_coeffs() == twins.fused.get_lamb_coeffs()
+
+
+def test_the_live_state_stays_whole_when_it_is_loaded(disk):
+    optimizer = FusedAdam(ones("cpu"), swap_dir=disk)
+    optimizer.step()
+    live = optimizer.state_dict()
+    optimizer.load_state_dict(live)
+    optimizer.step()
+    assert_same_bits(live["state"], optimizer.state_dict()["state"])
 
 
 def test_one_state_for_two_parameters_is_refused(disk):

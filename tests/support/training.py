@@ -48,6 +48,16 @@ MODES = {
 """The parameters' dtype, and the optimizer's options."""
 
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS, ids=lambda make: make.__name__)
+each_optimizer_in_time = pytest.mark.parametrize(
+    "kind",
+    [
+        pytest.param(
+            make, marks=[] if make in (optim.FusedAdam, optim.FusedLamb) else pytest.mark.slow
+        )
+        for make in OPTIMIZERS
+    ],
+)
+"""For costly tests. `make test` takes one rule of one pass and one of two, and leaves the rest."""
 each_mode = pytest.mark.parametrize("mode", MODES)
 
 

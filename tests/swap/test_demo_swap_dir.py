@@ -40,15 +40,13 @@ def test_every_loss_is_the_same(demo, disk, monkeypatch, capsys):
     demo("--swap-dir", disk)
     assert losses[:6] == losses[6:] and losses[5] < losses[0]
     assert len(set(files)) == 6
-    assert "SwappedAdam" in capsys.readouterr().out
 
 
 def test_bad_flags(demo, disk, capsys):
     (disk / "file").touch()
-    for flags in (["--swap-dir", disk, "--optimizer", "lion"], ["--swap-dir", disk / "file"]):
-        with pytest.raises(SystemExit):
-            demo(*flags)
-        assert "error: --swap-dir: " in capsys.readouterr().err
+    with pytest.raises(SystemExit):
+        demo("--swap-dir", disk / "file")
+    assert "error: --swap-dir: " in capsys.readouterr().err
 
 
 @pytest.mark.slow

@@ -11,7 +11,9 @@ SOURCES = ["csrc/ops/io/*.cpp", "csrc/ops/swap/*.cpp", "tests/swap/native/*.cpp"
 WRAPPED = ["pread", "pwrite", "fallocate", "syscall"]
 
 
-@pytest.mark.parametrize("sanitizer", ["thread", "address,undefined"])
+@pytest.mark.parametrize(
+    "sanitizer", ["thread", pytest.param("address,undefined", marks=pytest.mark.slow)]
+)
 def test_engine_and_queue_with_injected_faults(sanitizer, disk):
     # Two translation units, not twelve, keep this quick. --wrap needs the faults in their own.
     paths = [path for pattern in SOURCES for path in sorted(ROOT.glob(pattern))]

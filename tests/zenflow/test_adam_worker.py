@@ -185,10 +185,41 @@ def test_ctrl_c_at_a_terminal_does_not_reach_the_process(worker):
 
 
 def test_saving_waits_for_the_update(worker):
-    for taken, save in enumerate((worker.state_dict, lambda: copy.deepcopy(worker)), 1):
-        worker.submit()
-        save()
-        assert_weights(worker, 1 - taken / 10, 1 - taken / 10)
+    worker.submit()
+    with pytest.raises(RuntimeError, match=r"call wait\(\) before copying"):
+        copy.deepcopy(worker)
+    worker.state_dict()
+    assert_weights(worker, 0.9, 0.9)
+
+
+def test_a_model_that_is_loaded_after_the_optimizer_gets_its_last_update_too(worker):
+    worker.submit()
+    resumed = FusedAdam([nn.Parameter(torch.zeros(3)) for _ in range(2)])
+    resumed.load_state_dict(through_a_file(worker.state_dict()))
+    for param in params_of(resumed):
+        nn.init.ones_(param)
+    resumed.step()
+    assert_weights(resumed, 0.9, 0.9)
+
+
+def test_a_busy_parameter_that_changes_its_place(worker):
+    params_of(worker)[1].grad = None
+    worker.submit()
+    worker.param_groups[0]["params"].reverse()
+    worker.submit()
+    worker.wait()
+    assert_weights(worker, 1.0, 0.8)
+
+
+def test_states_that_change_places_as_aliases(worker):
+    first, second = params_of(worker)
+    worker.state[first]["step"].fill_(1000)
+    worker.state[second]["step"].fill_(2000)
+    counts = [worker.state[param]["step"].detach() for param in (second, first)]
+    worker.state[first]["step"], worker.state[second]["step"] = counts
+    worker.submit()
+    worker.wait()
+    assert [worker.state.pop(param)["step"] for param in (first, second)] == [2001, 1001]
 
 
 @pytest.mark.parametrize(("found", "expected"), [(1.0, 0.9), (0.9, 0.9), (5.0, 5.0)])

@@ -85,7 +85,10 @@ class Batch:
         """Raises KeyError if some state has yet to be created."""
         states = [state[param] for param in self.owners]
         self.steps = [entry["step"] for entry in states]
-        self.states = [self._local([entry[name] for entry in states]) for name in self.rule.states]
+        arrays = [[entry[name] for entry in states] for name in self.rule.states]
+        if any([array is None for each in arrays for array in each]):  # as torch's SGD allows
+            raise KeyError
+        self.states = [self._local(each) for each in arrays]
         if self.group["master_weights"]:
             pairs = zip(self.owners, states, strict=True)
             self.masters = self._local(

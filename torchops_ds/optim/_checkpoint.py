@@ -122,8 +122,9 @@ def _group_states(
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
     largest = max((state["step"] for state in states.values()), default=0.0)
+    starts_at_zero = not family.first_value(group)
     for state in states.values():
-        begun = (state[name].any() for name in family.needed_states)
+        begun = (state[name].any() for name in family.needed_states if starts_at_zero)
         if "step" in group or (state["step"] == 0 < largest and any(begun)):
             state["step"] = largest
     return states

@@ -1,6 +1,5 @@
 """The classes. Each names its rules and its arguments; the driver does the rest."""
 
-import math
 from typing import Any
 
 import torch
@@ -159,7 +158,6 @@ class FusedLamb(FusedOptimizer):
     """
 
     _family = _LambFamily("lamb")
-    _reports: torch.Tensor
 
     def __init__(
         self,
@@ -183,7 +181,7 @@ class FusedLamb(FusedOptimizer):
 
     def get_lamb_coeffs(self) -> list[float]:
         """The trust ratio of each parameter that had a gradient in the last step, in order."""
-        return [ratio for ratio in self._reports.tolist() if ratio >= 0 or math.isnan(ratio)]
+        return self._reports.of_stepped_params()
 
 
 class _SgdFamily(Family):

@@ -2,12 +2,11 @@
 
 import contextlib
 import inspect
-import math
 import os
 import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
 
@@ -35,8 +34,8 @@ from . import (
 from ._batch import Batch
 from ._clipping import NormGroup, given_norm, global_grad_norm
 from ._family import Family
-from ._skips import SkipWatch, count_if_skipped
-from ._update import NOT_STEPPED, Controls, update
+from ._reports import Reports
+from ._update import Controls, OpCall, update
 from ._values import Group
 
 Self = TypeVar("Self")
@@ -44,7 +43,7 @@ Self = TypeVar("Self")
 Norm = float | torch.Tensor | None
 
 # What a copy needs beside torch's three. None of it is in a checkpoint.
-_SETTINGS = ("_keep_options", "_skipped_steps", internals.SCALES_IN_STEP)
+_SETTINGS = ("_keep_options", internals.SCALES_IN_STEP)
 
 
 @contextlib.contextmanager
@@ -82,10 +81,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     _store: Any
     _token: torch.Tensor | None = None
     """Stands for a store that is out of a graph's sight."""
-    _last_grad_norm: torch.Tensor
-    _skipped_steps: torch.Tensor
-    _reports: torch.Tensor | None = None
+    _reports: Reports
     _locks: "dict[int, threading.RLock]"
+    _late: _late_weights.Notes | None = None
     _keep_options = False
     _norm_group: NormGroup | None = None
 
@@ -124,7 +122,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             setattr(self, internals.SCALES_IN_STEP, False)
         self._keep_options = _options.switch(name, "keep_options", keep_options)
         self._norm_group = NormGroup.find(name, norm_group)
-        self._locks, self._skip_watch, self._store = {}, SkipWatch(name), Store()
+        self._begin(skipped=0)
         super().__init__(params, defaults)
         if folder is not None:
             self._open_file(Path(os.fsdecode(folder)).absolute(), budget)
@@ -166,7 +164,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         A 0-dim tensor on the parameters' device, NaN before the first step. None unless
         `max_grad_norm` is set; `max_grad_norm=math.inf` measures without clipping.
         """
-        return self._last_grad_norm.clone() if self.param_groups[0]["max_grad_norm"] else None
+        return self._reports.grad_norm.clone() if self.param_groups[0]["max_grad_norm"] else None
 
     @property
     def skipped_steps(self) -> torch.Tensor:
@@ -174,7 +172,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
         A 0-dim int64 tensor on the parameters' device. It is not part of a checkpoint.
         """
-        return self._skipped_steps.clone()
+        return self._reports.skipped.clone()
 
     @internals.keep_schedulers_from_wrapping
     @torch.no_grad()
@@ -267,7 +265,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             owner = f"{self._name}.set_master_weights"
             values = _masters.checked_weights(owner, model, weights, self._groups_by_param())
             # For all: torch.distributed.checkpoint takes any state for the whole.
-            self._create_state(self._indices(lambda param: param.requires_grad))
+            self._create_all_state()
             for param, value in values.items():
                 _masters.set_weight(param, self.state.get(param, {}), value)
 
@@ -281,6 +279,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
         settings = {name: getattr(self, name) for name in _SETTINGS}
+        settings["skipped"] = self._reports.skipped_so_far()
         if _options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
             settings["_norm_group"] = self._norm_group
         if self._token is not None:
@@ -288,13 +287,19 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         return {**super().__getstate__(), **settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__({key: value for key, value in state.items() if key != "swap"})
+        super().__setstate__(
+            {key: value for key, value in state.items() if key not in ("swap", "skipped")}
+        )
         if "_locks" not in vars(self):  # a copy; loading comes here too
-            self._locks, self._store = {}, Store()
-            self._skip_watch = SkipWatch(self._name, state.get("_skipped_steps", 0))
+            self._begin(state.get("skipped", 0))
         if "swap" in state:
             self._open_file(*state["swap"])
         self._prepare_reports()
+
+    @lasting_tensors()
+    def _begin(self, skipped: int) -> None:
+        self._locks, self._store = {}, Store()
+        self._reports = Reports(self._name, self._family.takes_sums, skipped)
 
     def _settle(self) -> None:
         """Raise unless the state is whole, and belongs to the weights as they are."""
@@ -306,42 +311,42 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         link = _stored_step.Link(weakref.proxy(self), self._store.close)
         self._token, close = _stored_step.links.issue(link)
         self._close_file = weakref.finalize(self, close)
-        members = self._groups_by_param().items()
+        groups = self._groups_by_param()
         needs = [
             Need(_shards.local(param), dtype)
-            for param, group in members
+            for param, group in groups.items()
             if param.requires_grad and not torch.nn.parameter.is_lazy(param)
-            for dtype in _encoding.arrays(
-                param, group, self._family.rule_of(group).states, {}
-            ).values()
+            for dtype in _encoding.arrays(param, group, self._family.rule_of(group).states).values()
         ]
         try:
             self._store.reserve(needs)
-            _states.adopt(self._store, self._family, members, self.state)
+            _states.adopt(self._store, self._family, groups, self.state)
         except OSError:
             self._close_file()
             raise
 
     def _install(self, checkpoint: _checkpoint.Checkpoint) -> None:
         found = {param: state for states in checkpoint.states for param, state in states.items()}
-        late = {param: _late_weights.take_from(state, param) for param, state in found.items()}
+        late = _late_weights.take_notes(found)
         store = self._store.for_load(_states.arrays_in(found.values()), self.state)
         restored = _states.restore(store, self._family, checkpoint, self.state)
         state = defaultdict(dict, {**checkpoint.others, **restored})
         # In one assignment, so that Ctrl-C leaves the old state or the new.
         self.__setstate__({"state": state, "param_groups": checkpoint.groups, "_store": store})
-        for param, weight in late.items():
-            if weight is not None:
-                param.copy_(weight)
+        _late_weights.deliver(late)
+        self._late = late  # for a model that is loaded after this
         self._tidy()
 
     def _groups_by_param(self) -> dict[torch.Tensor, Group]:
         return {param: group for group in self.param_groups for param in group["params"]}
 
-    def _indices(self, holds: Callable[[torch.Tensor], bool]) -> tuple[tuple[int, ...], ...]:
-        return tuple(
-            tuple(index for index, param in enumerate(group["params"]) if holds(param))
-            for group in self.param_groups
+    def _create_all_state(self) -> None:
+        def is_trained(param: torch.Tensor) -> bool:
+            return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+        groups = [group["params"] for group in self.param_groups]
+        self._create_state(
+            [[i for i, p in enumerate(params) if is_trained(p)] for params in groups]
         )
 
     def _step(self, grad_norm: Norm) -> None:
@@ -363,7 +368,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         if compiling:
             self._create_state_outside_graph(tuple([tuple(indices) for indices in wanted]))
         else:
-            self._store.expect_whole()
+            self._begin_step()
             for group in self.param_groups:
                 _options.check_hyperparameters(self._name, self._family, group)
 
@@ -380,6 +385,14 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             first += len(group["params"])
         return batches
 
+    def _begin_step(self) -> None:
+        self._store.expect_whole()
+        if self._late:
+            _late_weights.deliver(self._late)
+            self._late = None
+        if self._reports.of_params is not None:  # parameters may have come or gone
+            self._prepare_reports()
+
     def _gather_state(self, batches: list[Batch]) -> None:
         """Makes what is missing, and checks everything."""
         for batch in batches:
@@ -389,7 +402,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
                 wanted: list[list[int]] = [[] for _ in self.param_groups]
                 for each in batches:
                     wanted[each.group_number] += each.indices
-                self._create_state(tuple(map(tuple, wanted)))
+                self._create_state(wanted)
                 batch.gather_state(self.state)
         _batch.check_before_any_runs(self._name, batches, self._store.on_host)
         if not torch.compiler.is_compiling():
@@ -397,9 +410,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     def _update(self, batches: list[Batch], controls: Controls) -> None:
         if self._token is None:
-            update(self._store, batches, controls, self._reports)
+            update(self._store, batches, controls, self._reports.of_params)
         else:
-            _stored_step.call(self._token, batches, controls, self._reports)
+            _stored_step.call(self._token, batches, controls, self._reports.of_params)
 
     def _update_from_file(
         self, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
@@ -407,8 +420,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         """The kernel of `_stored_step_`. It runs even where a compiled step skips all else."""
         with self._lock, lasting_tensors(), self._store.stepping():
             self._gather_state(batches)
-            members = [(param, batch.group) for batch in batches for param in batch.owners]
-            if _states.adopt(self._store, self._family, members, self.state):
+            OpCall(batches[0].rule.op, batches[0], controls).check_controls()
+            params = [param for batch in batches for param in batch.owners]
+            if _states.adopt(self._store, self._family, params, self.state):
                 self._gather_state(batches)
             update(self._store, batches, controls, reports)
 
@@ -434,13 +448,10 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         return {**controls, "grad_norm": norm, "max_grad_norm": float(max_grad_norm)}
 
     def _report_controls(self, controls: Controls) -> None:
-        norm, found_inf = controls.get("grad_norm"), controls.get("found_inf")
-        if norm is not None:
-            self._last_grad_norm.copy_(norm, non_blocking=norm.is_cpu)
-        count_if_skipped(self._skipped_steps, self._skip_watch, found_inf, norm)
+        self._reports.note_controls(controls.get("found_inf"), controls.get("grad_norm"))
 
     @lasting_tensors()
-    def _create_state(self, wanted: tuple[tuple[int, ...], ...]) -> None:
+    def _create_state(self, wanted: Sequence[Sequence[int]]) -> None:
         """Give the parameters with these indices, group by group, the state that they lack."""
         self._store.expect_whole()
         members = []
@@ -453,30 +464,14 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     @internals.run_while_tracing
     def _create_state_outside_graph(self, wanted: tuple[tuple[int, ...], ...]) -> None:
+        self._begin_step()
         self._create_state(wanted)
         self._tidy()
         written = [value for state in self.state.values() for value in state.values()]
-        for value in (*written, self._last_grad_norm, self._skipped_steps, self._reports):
+        for value in (*written, *vars(self._reports).values()):
             if isinstance(value, torch.Tensor):
                 internals.mark_static_address(value)
 
     @lasting_tensors()
     def _prepare_reports(self) -> None:
-        """Make the tensors that `step` reports into: a compiled step cannot set attributes."""
-        self._keep_report("_last_grad_norm", (), math.nan)
-        if self._family.takes_sums:
-            size = sum(len(group["params"]) for group in self.param_groups)
-            self._keep_report("_reports", (size,), NOT_STEPPED)
-        device, count = self._last_grad_norm.device, getattr(self, "_skipped_steps", None)
-        if count is None or count.is_meta != (device.type == "meta"):
-            self._skipped_steps = torch.zeros((), dtype=torch.int64, device=device)
-        elif count.device != device or count.is_inference():
-            self._skipped_steps = count.to(device, copy=True)
-
-    @lasting_tensors()
-    def _keep_report(self, name: str, shape: tuple[int, ...], blank: float) -> None:
-        devices = (group["params"][0].device for group in self.param_groups if group["params"])
-        device = next(devices, torch.device("cpu"))
-        old = getattr(self, name, None)
-        if old is None or old.shape != shape or old.device != device:
-            setattr(self, name, torch.full(shape, blank, dtype=torch.float32, device=device))
+        self._reports.fit(self.param_groups)

@@ -1,7 +1,6 @@
 """Which arrays hold a parameter's state, and in which dtypes. Any rule's states will do."""
 
-from collections.abc import Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable
 
 import torch
 
@@ -23,14 +22,11 @@ def state_dtype(param: torch.Tensor, group: Group) -> torch.dtype:
     return torch.float32 if wide else param.dtype
 
 
-def arrays(
-    param: torch.Tensor, group: Group, states: Iterable[str], present: Mapping[str, Any]
-) -> dict[str, torch.dtype]:
-    """Those that are `present` keep their dtype."""
+def arrays(param: torch.Tensor, group: Group, states: Iterable[str]) -> dict[str, torch.dtype]:
     dtypes = dict.fromkeys(states, state_dtype(param, group))
     if has_master(param, group):
         dtypes[MASTER] = torch.float32
-    return {name: present[name].dtype if name in present else dtypes[name] for name in dtypes}
+    return dtypes
 
 
 def check_group(owner: str, group: Group) -> None:

@@ -4,9 +4,13 @@ The Trainer saves the model first, and only saving the optimizer makes an AdamWo
 that state also holds the new weight, beside a sum that tells the old one from any other.
 """
 
+from collections.abc import Mapping
+
 import torch
 
 from ._checkpoint import State
+
+Notes = dict[torch.Tensor, tuple[torch.Tensor, int]]
 
 _WEIGHT, _SUM = "late_weight", "sum_of_earlier_weight"
 _INTEGERS = {2: torch.int16, 4: torch.int32, 8: torch.int64}
@@ -20,8 +24,16 @@ def noted(state: State, weight: torch.Tensor, earlier_sum: int) -> State:
     return {**state, _WEIGHT: weight.detach(), _SUM: earlier_sum}
 
 
-def take_from(state: State, param: torch.Tensor) -> torch.Tensor | None:
-    """Remove the note. Returns the weight, if `param` is still the one before it."""
-    weight, earlier_sum = state.pop(_WEIGHT, None), state.pop(_SUM, None)
-    fits = weight is not None and weight.shape == param.shape and type(param.data) is torch.Tensor
-    return weight if fits and earlier_sum == sum_of_bits(param) else None
+def take_notes(states: Mapping[torch.Tensor, State]) -> Notes:
+    """They leave the states."""
+    return {
+        p: (state.pop(_WEIGHT), state.pop(_SUM)) for p, state in states.items() if _SUM in state
+    }
+
+
+def deliver(notes: Notes) -> None:
+    """To each parameter that is still the weight before its late one."""
+    for param, (weight, earlier_sum) in notes.items():
+        plain = type(param.data) is torch.Tensor
+        if plain and weight.shape == param.shape and sum_of_bits(param) == earlier_sum:
+            param.detach().copy_(weight)

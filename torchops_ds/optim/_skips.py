@@ -20,11 +20,11 @@ _watches: "weakref.WeakValueDictionary[int, SkipWatch]" = weakref.WeakValueDicti
 class SkipWatch:
     """Looks at the count once in WINDOW steps, and on CUDA does not wait for it even then."""
 
-    def __init__(self, owner: str, count: torch.Tensor | int = 0) -> None:
+    def __init__(self, owner: str, count: int) -> None:
         self.number = next(_numbers)  # what a compiled graph knows this object by
         _watches[self.number] = self
         self._owner, self._steps, self._stalled = owner, 0, False
-        self._last_count = 0 if getattr(count, "is_meta", False) else int(count)
+        self._last_count = count
         self._window = WINDOW  # the steps between the last two looks
         self._arriving: tuple[torch.Tensor, torch.cuda.Event] | None = None
 

@@ -50,27 +50,30 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
     orders = []
     for param, group in members:
         state, names = states[param], family.rule_of(group).states
-        begins = not family.has_counts and any(name not in state for name in names)
-        if "step" not in state or begins:
-            orders.append(_Order(state, "step", param, torch.float32, 0.0))
-        for name, dtype in _encoding.arrays(param, group, names, {}).items():
-            if name not in state:
-                value = param if name == MASTER else family.first_value(group)
-                orders.append(_Order(state, name, param, dtype, value))
+        arrays = _encoding.arrays(param, group, names)
+        lacking = [name for name in arrays if state.get(name) is None]
+        begins = not set(lacking).isdisjoint(names)
+        if "step" not in state or (begins and not family.has_counts):
+            taken = bool(names) and not begins and not family.has_counts
+            orders.append(_Order(state, "step", param, torch.float32, float(taken)))
+        for name in lacking:
+            value = param if name == MASTER else family.first_value(group)
+            orders.append(_Order(state, name, param, arrays[name], value))
     _deliver(store, orders)
 
 
-def adopt(store: Store, family: Family, members: Iterable[Member], states: Any) -> bool:
+def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: Any) -> bool:
     """Copy to the store what it cannot take where it lies. Returns whether there was any."""
-    orders = [
-        _Order(state, name, param, state[name].dtype, state[name])
-        for param, _ in members
-        for state in [states.get(param, {})]
-        for name in (*family.states, MASTER)
-        if name in state
-        and state[name].shape == param.shape
-        and not store.takes(_shards.local(state[name]), _shards.local(param))
-    ]
+    orders = []
+    for param in params:
+        state, like = states.get(param, {}), _shards.local(param)
+        if "step" in state and state["step"].device != param.device:
+            orders.append(_Order(state, "step", param, torch.float32, float(state["step"])))
+        for name in (*family.states, MASTER):
+            array = state.get(name)
+            fits = array is not None and array.shape == param.shape
+            if fits and not store.takes(_shards.local(array), like):
+                orders.append(_Order(state, name, param, array.dtype, array))
     if orders:
         _deliver(store, orders)
     return bool(orders)
@@ -82,22 +85,27 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
     for group, states in zip(checkpoint.groups, checkpoint.states, strict=True):
         for param, saved in states.items():
             names = [name for name in family.states if name in saved]
-            arrays = _encoding.arrays(param, group, names, {})
+            arrays = _encoding.arrays(param, group, names)
             state = restored[param] = {"step": None, **arrays, **saved}
             if MASTER not in arrays:
                 state.pop(MASTER, None)
-            orders.append(_Order(state, "step", param, torch.float32, saved["step"]))
-            for name, dtype in arrays.items():
-                value = saved.get(name, param)
-                # A distributed checkpoint is read into the live state, which needs no second file.
-                if not _is_live_in_a_file(store, value, live.get(param, {}).get(name), dtype):
-                    orders.append(_Order(state, name, param, dtype, value))
+            # A distributed checkpoint is read into the live state, which needs no second file.
+            now = live.get(param, {})
+            kept = [
+                n for n in arrays if _is_live_in_a_file(store, saved.get(n), now.get(n), arrays[n])
+            ]
+            if kept and now.get("step") == saved["step"]:
+                state["step"] = now["step"]
+            else:
+                orders.append(_Order(state, "step", param, torch.float32, saved["step"]))
+            for name in (name for name in arrays if name not in kept):
+                orders.append(_Order(state, name, param, arrays[name], saved.get(name, param)))
     _deliver(store, orders)
     return restored
 
 
-def _is_live_in_a_file(store: Store, saved: torch.Tensor, live: Any, dtype: torch.dtype) -> bool:
-    if not (store.on_host and torch.is_tensor(live) and saved.dtype == dtype):
+def _is_live_in_a_file(store: Store, saved: Any, live: Any, dtype: torch.dtype) -> bool:
+    if not (store.on_host and torch.is_tensor(live) and saved is not None and saved.dtype == dtype):
         return False
     place = store.locate(_shards.local(saved))
     return place is not None and place == store.locate(_shards.local(live))

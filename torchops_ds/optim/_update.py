@@ -8,14 +8,11 @@ import torch
 from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES
 from .._stores.memory import Part, Store
-from . import _encoding
+from . import _encoding, _reports
 from ._batch import Batch, by_place
 
 Controls = dict[str, Any]
 """The op arguments that hold for a whole step: loss scaling and clipping."""
-
-NOT_STEPPED = -1.0
-"""Marks a parameter without a gradient among the reports, which are never negative."""
 
 
 class OpCall:
@@ -59,6 +56,10 @@ class OpCall:
             [batch.owners[part.member] for part in parts],
         )
 
+    def check_controls(self) -> None:
+        """Raise what the op would of them, by running it on nothing."""
+        self._call([[] for _ in range(3 + len(self._batch.states))], (), None, None, [])
+
     def _call(self, lists: Any, sums: Any, masters: Any, keys: Any, owners: Any) -> Any:
         arguments = (*lists, *self._batch.scalars, *sums)
         options = {**self._options, "master_params": masters, "rounding_keys": keys}
@@ -91,18 +92,4 @@ def update(
             [OpCall(b.rule.finish_op, b, controls, part.to(mine.dtype)) for b, part, mine in halves]
         )
     if reports is not None:
-        reports.fill_(NOT_STEPPED)
-        for batch, values in zip(done, results, strict=True):
-            _report(reports, batch, values)
-
-
-def _report(reports: torch.Tensor, batch: Batch, values: torch.Tensor) -> None:
-    # Slice by slice: an index tensor would have to be sent to the device in every step.
-    indices, start = batch.indices, 0
-    ends = [len(indices)]
-    if indices[-1] - indices[0] >= len(indices):
-        ends = [i for i in range(1, len(indices)) if indices[i] != indices[i - 1] + 1] + ends
-    for end in ends:
-        first = batch.first_number + indices[start]
-        reports[first : first + end - start].copy_(values[start:end])
-        start = end
+        _reports.write(reports, done, results)

@@ -160,6 +160,8 @@ class AdamWorker(FusedAdam):
             super().load_state_dict(state_dict)
 
     def __getstate__(self) -> dict[str, Any]:
+        if self._store.outstanding:  # the model may have been copied already
+            raise RuntimeError(f"{OWNER}: an update is outstanding; call wait() before copying it")
         return {**super().__getstate__(), "_cores": self._store.cores}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
@@ -187,6 +189,7 @@ class AdamWorker(FusedAdam):
         chosen = {
             b.first_number + i: p for b in batches for i, p in zip(b.indices, b.owners, strict=True)
         }
+        _expect_plain(chosen)
         self._gather_state(batches)
         self._expect_apart(batches, chosen)
         self._start_if_needed(chosen)
@@ -239,18 +242,18 @@ class AdamWorker(FusedAdam):
             self._store.restart(every)
 
     def _spec(self, number: int, param: torch.Tensor, group: Group) -> Spec:
-        if _shards.is_sharded(param):
-            refuse(OWNER, f"params[{number}]", "a plain tensor", type(param).__name__)
+        _expect_plain({number: param})
         if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
             param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
-        states, present = self._family.rule_of(group).states, self.state.get(param, {})
+        arrays = _encoding.arrays(param, group, self._family.rule_of(group).states)
+        state = self.state.get(param, {})
         key = _encoding.rounding_key(int(group["rounding_seed"]), number)
         return Spec(
             shape=tuple(param.shape),
             strides=dense_strides(param),
             dtype=param.dtype,
             grad_dtype=param.dtype if param.grad is None else param.grad.dtype,
-            arrays=_encoding.arrays(param, group, states, present),
+            arrays={name: getattr(state.get(name), "dtype", new) for name, new in arrays.items()},
             has_master=_encoding.has_master(param, group),
             rounding_key=key if group["stochastic_rounding"] else None,
         )
@@ -263,6 +266,12 @@ class AdamWorker(FusedAdam):
             self.wait(timeout)
         finally:
             self._store.close()
+
+
+def _expect_plain(params: Chosen) -> None:
+    for number, param in params.items():
+        if _shards.is_sharded(param):
+            refuse(OWNER, f"params[{number}]", "a plain tensor", type(param).__name__)
 
 
 def _checked_cores(cores: Iterable[int] | None) -> list[int]:

@@ -88,6 +88,11 @@ class SharedMemory:
         )
         return [[next(found) for _ in range(size)] for size in self.group_sizes]
 
+    def apart(self, tensor: torch.Tensor) -> torch.Tensor:
+        """The tensor, or a copy if it lies in this memory, where it could be overwritten."""
+        inside = tensor.is_cpu and 0 <= tensor.data_ptr() - self.control.data_ptr() < self._end
+        return tensor.clone() if inside else tensor
+
     def _lay_out(self, specs: Specs) -> None:
         self._end = 0
         self.control = self._take(torch.uint8, _C.zenflow_control_size())

@@ -64,12 +64,17 @@ class WorkerStore(Store):
     def is_behind(self, chosen: Chosen, states: Any) -> bool:
         """Whether a busy mirror is no longer of the same parameter and state."""
         assert self.process is not None
+        busy, mirrors = (
+            {id(param) for param in self.outstanding.values()},
+            self.process.shared.mirrors,
+        )
         return any(
-            self.outstanding[number] is not param
-            or not all(mirror.holds(name, states[param][name]) for name in mirror.state)
+            self.outstanding.get(number) is not param
+            or not all(
+                mirrors[number].holds(name, states[param][name]) for name in mirrors[number].state
+            )
             for number, param in chosen.items()
-            if number in self.outstanding
-            for mirror in [self.process.shared.mirrors[number]]
+            if number in self.outstanding or id(param) in busy
         )
 
     def stage(self, grads: Chosen) -> int:
@@ -84,15 +89,20 @@ class WorkerStore(Store):
 
     def launch(self, slot: int, chosen: Chosen, states: Any, inputs: Sequence[Any]) -> None:
         assert self.process is not None
+        shared, strays = self.process.shared, []
         for number in chosen.keys() - self.outstanding.keys():
-            param, mirror = chosen[number], self.process.shared.mirrors[number]
+            param, mirror = chosen[number], shared.mirrors[number]
             mirror.param.copy_(param.detach())  # always: an edit through `.data` leaves no trace
             self._versions[number], state = internals.version(param), states[param]
-            for name, shared in mirror.state.items():
-                if not mirror.holds(name, state[name]):
-                    mirror.evict(name)
-                    shared.copy_(state[name].reshape(shared.shape))
-                    state[name] = mirror.lend(name)
+            strays += [
+                (mirror, state, name, shared.apart(state[name]))
+                for name in mirror.state
+                if not mirror.holds(name, state[name])
+            ]
+        for mirror, state, name, value in strays:
+            mirror.evict(name)
+            mirror.state[name].copy_(value.reshape(mirror.state[name].shape))
+            state[name] = mirror.lend(name)
         self.outstanding.update(chosen)
         _C.zenflow_submit(OWNER, self.process.address, slot, inputs)
 

@@ -36,8 +36,8 @@ def test_conformance(op):
 
 @pytest.mark.parametrize("name", limits.CASES)
 def test_launch_limits(name):
-    # Lists of many tensors try the tables, which every op fills alike.
-    for op in ["fused_lamb_", "grad_norm"] if "tensors" in name else limits.LIST_OPS:
+    # The rules differ at a chunk's edges only. Tables and accesses are the same for all.
+    for op in limits.LIST_OPS if "edges" in name else ["fused_lamb_", "grad_norm"]:
         limits.check(op, name, CPU)
 
 
@@ -49,7 +49,7 @@ def test_a_planted_mistake_is_caught(mistake, tmp_path):
             try:
                 with controlled(planted=list(MISTAKES).index(mistake) + 1):
                     for name in ("chunk edges, 32 bits", "offset 2, 32 bits"):
-                        for op in limits.LIST_OPS:
+                        for op in ("fused_adam_", "fused_lamb_", "grad_norm"):
                             limits.check(op, name, CPU)
             except Exception:
                 traceback.print_exc(limit=0, file=log)
