@@ -29,6 +29,7 @@ class Hyperparameters:
     momentum: float = 0.8
     dampening: float = 0.3
     nesterov: bool = False
+    lr_decay: float = 0.2
 
     def corrections(self, step: float) -> tuple[float, float]:
         return (1 - self.beta1**step, 1 - self.beta2**step) if self.bias_correction else (1, 1)
@@ -107,6 +108,12 @@ def sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -
     g = g + h.weight_decay * p
     b = h.momentum * states[0] + (1 - h.dampening) * g if step > 1 and h.momentum else g
     return Result(p - h.lr * (g + h.momentum * b if h.nesterov else b), [b])
+
+
+def adagrad(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    g = g + h.weight_decay * p
+    total = states[0] + g**2
+    return Result(p - h.lr / (1 + (step - 1) * h.lr_decay) * g / (total.sqrt() + h.eps), [total])
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

@@ -5,15 +5,15 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._checks import refuse
+from .._checks import NON_NEGATIVE, refuse
 from .._rules import Rule
 from ..swap._arguments import PathArgument, encoded_path
 from ._driver import FusedOptimizer
 from ._family import Family
-from ._options import switch
+from ._options import check_number, switch
 from ._values import Group
 
-__all__ = ["FusedAdam", "FusedLamb", "FusedLion", "FusedSGD", "SwappedAdam"]
+__all__ = ["FusedAdagrad", "FusedAdam", "FusedLamb", "FusedLion", "FusedSGD", "SwappedAdam"]
 
 Scalar = float | torch.Tensor
 
@@ -228,3 +228,49 @@ class FusedSGD(FusedOptimizer):
             refuse(self._name, "nesterov", "a momentum and no dampening beside it", got)
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, {**defaults, "nesterov": nesterov}, **options)
+
+
+class _AdagradFamily(Family):
+    def first_value(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
+    def check(self, owner: str, group: Group) -> None:
+        name = "initial_accumulator_value"
+        check_number(owner, name, group[name], NON_NEGATIVE)
+
+
+class FusedAdagrad(FusedOptimizer):
+    """torch's Adagrad, in one pass over memory. With `d = g + weight_decay * p`::
+
+        sum += d * d
+        p -= lr / (1 + (step - 1) * lr_decay) * d / (sqrt(sum) + eps)
+
+    >>> p = torch.nn.Parameter(torch.ones(2))
+    >>> optimizer = FusedAdagrad([p], lr=0.1)
+    >>> p.sum().backward()
+    >>> optimizer.step()
+    >>> p.detach()
+    tensor([0.9000, 0.9000])
+    """
+
+    _family = _AdagradFamily("adagrad")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-2,
+        lr_decay: Scalar = 0,
+        weight_decay: Scalar = 0,
+        initial_accumulator_value: float = 0,
+        eps: Scalar = 1e-10,
+        **options: Any,
+    ) -> None:
+        defaults: Group = dict(lr=lr, lr_decay=lr_decay, weight_decay=weight_decay, eps=eps)
+        defaults["initial_accumulator_value"] = initial_accumulator_value
+        super().__init__(params, defaults, **options)
+
+    def state_dict(self) -> dict[str, Any]:
+        """With a state for every parameter that can be trained, as torch's class demands."""
+        with self._lock:
+            self._create_all_state()
+            return super().state_dict()

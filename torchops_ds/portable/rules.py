@@ -114,3 +114,11 @@ def sgd(t: Operands, s: Settings) -> None:
     buffer = torch.where(starts, grad, s.momentum * buffer + (1 - s.dampening) * grad)
     t.store_states(buffer)
     t.store_weight(weight - s.lr * (grad + s.momentum * buffer if s.nesterov else buffer))
+
+
+def adagrad(t: Operands, s: Settings) -> None:
+    weight, (total,) = t.weight(), t.states()
+    grad = _decayed(t, s, weight)
+    total = total + grad * grad
+    t.store_states(total)
+    t.store_weight(weight - s.lr / (1 + (t.count - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps))
