@@ -8,6 +8,7 @@ _CLASSES = {
     "FusedLion": ("lion.fused_lion", "FusedLionBuilder"),
     "FusedLamb": ("lamb.fused_lamb", "FusedLambBuilder"),
     "DeepSpeedCPUAdam": ("adam.cpu_adam", "CPUAdamBuilder"),
+    "DeepSpeedCPUAdagrad": ("adagrad.cpu_adagrad", "CPUAdagradBuilder"),
     "DeepSpeedCPULion": ("lion.cpu_lion", "CPULionBuilder"),
 }
 

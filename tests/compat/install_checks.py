@@ -13,6 +13,7 @@ import torch
 
 BUILDERS = {
     "CPUAdamBuilder": "cpu_adam",
+    "CPUAdagradBuilder": "cpu_adagrad",
     "CPULionBuilder": "cpu_lion",
     "FusedAdamBuilder": "fused_adam",
     "FusedLionBuilder": "fused_lion",
@@ -46,7 +47,9 @@ def check_builders(deepspeed, compat):
     for path, name in [("ops.aio", "AsyncIOBuilder"), ("ops.pin_memory", "PinMemoryBuilder")]:
         builder = getattr(importlib.import_module(f"deepspeed.{path}"), name)
         assert builder().load() is getattr(compat, BUILDERS[name])
-    assert accelerator.get_op_builder("CPUAdagradBuilder").__module__.startswith("deepspeed.")
+    assert accelerator.get_op_builder(
+        "ShareMemCommBuilder" if accelerator.device_name() == "cpu" else "QuantizerBuilder"
+    ).__module__.startswith("deepspeed.")
 
 
 def check_superoffload():

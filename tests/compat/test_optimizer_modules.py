@@ -68,6 +68,21 @@ def test_deepspeeds_classes_follow_the_formulas(theirs, name, options, rule, cha
         )
 
 
+@pytest.mark.parametrize("sparse", [False, True])
+def test_deepspeeds_adagrad_follows_torchs(theirs, sparse):
+    start, results = torch.randn(6, 5), []
+    for make, name in ((theirs.DeepSpeedCPUAdagrad, "exp_avg_sq"), (torch.optim.Adagrad, "sum")):
+        param = nn.Parameter(start.clone())
+        optimizer = make([param], lr=0.1, eps=0.01, weight_decay=0 if sparse else 0.1)
+        for step in range(3):
+            grad = (start + step).cos()
+            rows = torch.sparse_coo_tensor([[step, 4]], grad[:2], grad.shape).coalesce()
+            param.grad = rows if sparse else grad
+            optimizer.step()
+        results.append([param, optimizer.state[param][name]])
+    torch.testing.assert_close(*results)
+
+
 @pytest.mark.parametrize("dtypes", [(F32, F32), (F16, F32), (F16, F16), (BF16, F32), (BF16, BF16)])
 def test_cpu_adam_in_each_dtype_with_grad_mode_on(dtypes):
     p, g, m, v = operands(*dtypes)

@@ -18,7 +18,7 @@ from tests.support.training import (
     train,
     two_groups,
 )
-from torchops_ds.optim import FusedAdam, FusedSGD
+from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedSGD
 
 each_like_torch = pytest.mark.parametrize("make", LIKE_TORCH, ids=lambda make: make.__name__)
 TORCH_CLASSES = pytest.mark.parametrize("theirs", [torch.optim.AdamW, torch.optim.Adam])
@@ -130,6 +130,29 @@ def test_a_momentum_that_comes_and_goes(device):
             train(optimizer, [seed])
         ours.load_state_dict(through_a_file(ours))
         assert_like_torch(ours, theirs)
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+@pytest.mark.parametrize("buffer", [None, 10.0])
+def test_a_momentum_buffer_that_is_put_into_the_state(device, tmp_path, in_a_file, buffer):
+    ours = FusedSGD(parameters(device), 0.1, 0.9, 0.5, swap_dir=tmp_path if in_a_file else None)
+    theirs = torch.optim.SGD(parameters(device), 0.1, 0.9, 0.5)
+    for optimizer in (ours, theirs):
+        for seed in range(2):
+            param = params_of(optimizer)[0]
+            optimizer.state[param]["momentum_buffer"] = buffer and torch.full_like(param, buffer)
+            train(optimizer, [seed])
+    assert_like_torch(ours, theirs)
+
+
+def test_an_initial_accumulator_is_not_taken_for_steps(device):
+    optimizer = FusedAdagrad(parameters(device), initial_accumulator_value=0.1)
+    first, second, *_ = params_of(optimizer)
+    first.grad = torch.ones_like(first)
+    optimizer.step()
+    optimizer.load_state_dict(through_a_file(optimizer))
+    assert [optimizer.state[param]["step"] for param in (first, second)] == [1, 0]
+    assert FusedAdagrad(torch.nn.LazyLinear(2).parameters()).state_dict()["state"] == {}
 
 
 def test_a_momentum_buffer_of_none_has_not_begun(device):

@@ -26,32 +26,18 @@ class _Prebuilt(OpBuilder):
         return importlib.import_module(self.absolute_name())
 
 
-class CPUAdamBuilder(_Prebuilt):
-    NAME = "cpu_adam"
-
-
-class CPULionBuilder(_Prebuilt):
-    NAME = "cpu_lion"
-
-
-class FusedAdamBuilder(_Prebuilt):
-    NAME = "fused_adam"
-
-
-class FusedLionBuilder(_Prebuilt):
-    NAME = "fused_lion"
-
-
-class FusedLambBuilder(_Prebuilt):
-    NAME = "fused_lamb"
-
-
-class AsyncIOBuilder(_Prebuilt):
-    NAME = "async_io"
-
-
-class PinMemoryBuilder(_Prebuilt):
-    NAME = "pin_memory"
-
-
-BUILDERS = {builder.__name__: builder for builder in _Prebuilt.__subclasses__()}
+_MODULES = {
+    "CPUAdamBuilder": "cpu_adam",
+    "CPUAdagradBuilder": "cpu_adagrad",
+    "CPULionBuilder": "cpu_lion",
+    "FusedAdamBuilder": "fused_adam",
+    "FusedLionBuilder": "fused_lion",
+    "FusedLambBuilder": "fused_lamb",
+    "AsyncIOBuilder": "async_io",
+    "PinMemoryBuilder": "pin_memory",
+}
+BUILDERS = {
+    name: type(name, (_Prebuilt,), {"NAME": module, "__module__": __name__})
+    for name, module in _MODULES.items()
+}
+globals().update(BUILDERS)  # where pickle looks for them

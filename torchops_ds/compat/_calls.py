@@ -21,6 +21,11 @@ def whole(op: str, argument: str, value: Any) -> int:
     return int(value)
 
 
+def as_tensors(*numbers: Number) -> list[torch.Tensor]:
+    """For our own ops."""
+    return [torch.tensor(float(number), dtype=torch.float64, device="cpu") for number in numbers]
+
+
 def run(op: Any, written: Sequence[torch.Tensor], *arguments: Any) -> Any:
     """Call an op and bump versions here, which halves the cost of a call for each tensor."""
     if torch.compiler.is_compiling():

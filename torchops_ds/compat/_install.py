@@ -37,7 +37,7 @@ _stock_mains: dict[str, Callable[..., Any]] = {}
 
 
 def install() -> None:
-    """Make DeepSpeed use this package's seven op modules instead of compiling its own.
+    """Make DeepSpeed use this package's op modules instead of compiling its own.
 
     Call it before `deepspeed.initialize`, in every rank. It imports DeepSpeed if need be, and may
     be called again. It raises RuntimeError, and changes nothing, if this DeepSpeed is built in a

@@ -7,7 +7,7 @@ import torch
 
 from .. import _checks as checks
 from ._adam_modes import adamw_modes
-from ._calls import Number, run, whole
+from ._calls import Number, as_tensors, run, whole
 from ._zenflow import (
     zenflow_adam_create,
     zenflow_adam_ctrl_exit,
@@ -119,10 +119,7 @@ def adam_update_scaled(
     taken = checks.checked(op, "step", whole(op, "step", step), checks.STEP) - 1
     if not 0 < factor < math.inf:  # fused_adam_ divides, by a finite positive number
         grad, factor = grad * factor, 1.0
-    *hyperparameters, divisor = (
-        torch.tensor(float(value), dtype=torch.float64, device="cpu")
-        for value in (lr, beta1, beta2, eps, weight_decay, 1 / factor)
-    )
+    *hyperparameters, divisor = as_tensors(lr, beta1, beta2, eps, weight_decay, 1 / factor)
     steps = [torch.tensor(taken, dtype=torch.float32, device=param.device)]
     torch.ops.deepspeed.fused_adam_.default(
         *([param], [grad], [exp_avg], [exp_avg_sq], steps, *hyperparameters),
