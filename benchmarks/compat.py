@@ -32,7 +32,7 @@ def _step(shapes: Shapes, dtype: torch.dtype, wide_state: bool) -> Contender:
 
 
 def run(options: argparse.Namespace) -> Iterator[Result]:
-    from torchops_ds.compat._builders import CPUAdamBuilder
+    from torchops_ds.compat._builders import BUILDERS
 
     for name, (shapes, dtype, wide_state, targets) in _CASES.items():
         title = f"DeepSpeedCPUAdam.step(), {name}"

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
 
 from . import peers
 from .harness import Contender, Result, compare
@@ -66,6 +66,11 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, stochastic": _ours(FusedAdam, stochastic_rounding=True),
     "FusedLamb": _ours(FusedLamb),
     "FusedLion": _ours(FusedLion),
+    "FusedSGD": _ours(FusedSGD, momentum=0.9),
+    "torch SGD(fused=True)": _ours(torch.optim.SGD, momentum=0.9, fused=True),
+    "FusedAdagrad": _ours(FusedAdagrad),
+    "FusedAdam, amsgrad": _ours(FusedAdam, amsgrad=True),
+    "torch, amsgrad": _ours(torch.optim.AdamW, amsgrad=True, fused=True),
     _TORCH: peers.torch_fused_adamw,
     _CLIPPED: _torch_clipped,
     _COPY: _copy,
@@ -82,7 +87,13 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
         clipping = {"FusedAdam, clipping": None, _CLIPPED: 1.3}
         yield f"Adam, fp32 with clipping, {name}", shapes, torch.float32, clipping
         yield f"LAMB, fp32, {name}", shapes, torch.float32, {"FusedLamb": None, _ADAM: 1 / 1.6}
-    yield "Lion, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(["FusedLion", _ADAM])
+    for rule, rows in {
+        "Lion": ["FusedLion", _ADAM],
+        "SGD with momentum": ["FusedSGD", "torch SGD(fused=True)"],
+        "Adagrad": ["FusedAdagrad", _ADAM],
+        "AMSGrad": ["FusedAdam, amsgrad", "torch, amsgrad"],
+    }.items():
+        yield f"{rule}, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(rows)
     narrow = [_ADAM, "FusedAdam, stochastic", "FusedAdam, masters", _TORCH, _COPY]
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():

@@ -6,7 +6,7 @@ from functools import partial
 
 import torch
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
 
 from . import peers
 from .harness import Contender, Result, compare
@@ -15,26 +15,43 @@ from .workloads import GPT2, SMALL, Shapes, parameters
 Maker = Callable[[peers.Params], Contender]
 
 LIMIT, TORCH, LAMB = "memory limit", "torch AdamW(fused=True)", "compiled LAMB"
+TORCH_SGD, TORCH_ADAGRAD = "torch SGD(fused=True)", "torch Adagrad(fused=True)"
+TORCH_AMSGRAD = "torch AdamW(amsgrad=True, fused=True)"
 DS_ADAM, DS_LION = "DeepSpeedCPUAdam", "DeepSpeedCPULion"
 
 
-def _ours(optimizer: Callable[..., torch.optim.Optimizer]) -> Maker:
-    return lambda params: optimizer(params, lr=peers.LR, weight_decay=peers.WEIGHT_DECAY).step
+def _step_of(optimizer: Callable[..., torch.optim.Optimizer], **options: object) -> Maker:
+    options.update(lr=peers.LR, weight_decay=peers.WEIGHT_DECAY)
+    return lambda params: optimizer(params, **options).step
 
 
 _CONTENDERS: dict[str, dict[str, Maker]] = {
     "Adam": {
-        "FusedAdam": _ours(FusedAdam),
+        "FusedAdam": _step_of(FusedAdam),
         TORCH: peers.torch_fused_adamw,
         DS_ADAM: peers.deepspeed_cpu_adam,
         LIMIT: partial(peers.memory_limit, moments=2),
     },
     "Lion": {
-        "FusedLion": _ours(FusedLion),
+        "FusedLion": _step_of(FusedLion),
         DS_LION: peers.deepspeed_cpu_lion,
         LIMIT: partial(peers.memory_limit, moments=1),
     },
-    "LAMB": {"FusedLamb": _ours(FusedLamb), LAMB: peers.compiled_lamb},
+    "LAMB": {"FusedLamb": _step_of(FusedLamb), LAMB: peers.compiled_lamb},
+    "SGD with momentum": {
+        "FusedSGD": _step_of(FusedSGD, momentum=0.9),
+        TORCH_SGD: _step_of(torch.optim.SGD, momentum=0.9, fused=True),
+        LIMIT: partial(peers.memory_limit, moments=1),
+    },
+    "Adagrad": {
+        "FusedAdagrad": _step_of(FusedAdagrad),
+        TORCH_ADAGRAD: _step_of(torch.optim.Adagrad, fused=True),
+        LIMIT: partial(peers.memory_limit, moments=1),
+    },
+    "AMSGrad": {
+        "FusedAdam": _step_of(FusedAdam, amsgrad=True),
+        TORCH_AMSGRAD: _step_of(torch.optim.AdamW, amsgrad=True, fused=True),
+    },
 }
 _WORKLOADS: dict[str, Shapes] = {
     "GPT-2": GPT2,
@@ -52,6 +69,9 @@ _CASES: list[tuple[str, str, str, dict[str, float]]] = [
     ("Lion", "fp32", "GPT-2", {DS_LION: 1.2}),
     ("LAMB", "fp32", "GPT-2", {LAMB: 1.35}),
     ("LAMB", "fp32", "1,000 small", {LAMB: 5.0}),
+    ("SGD with momentum", "fp32", "GPT-2", {TORCH_SGD: 1.0}),
+    ("Adagrad", "fp32", "GPT-2", {TORCH_ADAGRAD: 1.0}),
+    ("AMSGrad", "fp32", "GPT-2", {}),
 ]
 
 

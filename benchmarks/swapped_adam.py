@@ -1,6 +1,7 @@
 """A step of SwappedAdam against only reading and writing its state, and its peak memory."""
 
 import argparse
+import contextlib
 import multiprocessing
 import tempfile
 from collections.abc import Iterator
@@ -91,6 +92,16 @@ def _step_time(title: str, folder: str, rounds: int) -> Result:
         return compare(title, contenders, rounds, dict.fromkeys(floors, 1 / 1.25))
 
 
+def _many_groups(title: str, folder: str, rounds: int) -> Result:
+    with contextlib.ExitStack() as stack:
+        steps = {}
+        for count in (3000, 300):
+            groups = [{"params": [param]} for param in parameters([(8, 768)] * count)]
+            optimizer = stack.enter_context(SwappedAdam(groups, swap_dir=folder))
+            steps[f"{count:,} groups"] = optimizer.step
+        return compare(title, steps, rounds, {"300 groups": 1 / 12})
+
+
 def run(options: argparse.Namespace) -> Iterator[Result]:
     title = f"SwappedAdam, fp32, GPT-2, {BUDGET // MIB} MiB of buffers"
     if options.only in title:
@@ -98,3 +109,6 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
             result = _step_time(title, folder, options.rounds)
             result.notes += [_memory_note(copies, folder) for copies in (1, 10)]
         yield result
+    if options.only in (title := "SwappedAdam, a group for each tensor of 8 x 768"):
+        with tempfile.TemporaryDirectory(dir=options.out) as folder:
+            yield _many_groups(title, folder, options.rounds)
