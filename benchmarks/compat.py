@@ -34,11 +34,13 @@ def _step(shapes: Shapes, dtype: torch.dtype, wide_state: bool) -> Contender:
 def run(options: argparse.Namespace) -> Iterator[Result]:
     from torchops_ds.compat._builders import BUILDERS
 
+    builder = BUILDERS["CPUAdamBuilder"]
+
     for name, (shapes, dtype, wide_state, targets) in _CASES.items():
         title = f"DeepSpeedCPUAdam.step(), {name}"
         if options.only in title:
             # What install() does, for one optimizer: the peer must keep DeepSpeed's module.
-            with mock.patch("deepspeed.ops.adam.cpu_adam.CPUAdamBuilder", CPUAdamBuilder):
+            with mock.patch("deepspeed.ops.adam.cpu_adam.CPUAdamBuilder", builder):
                 steps = {OURS: _step(shapes, dtype, wide_state)}
             steps[STOCK] = _step(shapes, dtype, wide_state)
             if dtype == torch.float32:

@@ -7,6 +7,7 @@ import torch
 
 from tests.distributed.training import assert_same, snapshot
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.zenflow import AdamWorker
 
 
 @pytest.fixture
@@ -75,6 +76,19 @@ def test_a_resumed_run_is_bit_identical(example, tmp_path, kind, dtype, options)
     assert {state["step"].item() for state in straight["tensors"]} == {6}
     assert_same(run("resumed", str(tmp_path / "straight" / "checkpoint-3")), straight)
     assert not (tmp_path / "resumed" / "checkpoint-3").exists()
+
+
+def test_a_worker_resumes_though_the_model_is_saved_before_its_update_arrives(example, tmp_path):
+    def run(folder, checkpoint=None):
+        model, data = example.model_and_data(None)
+        trainer = example.make_trainer(model, data, AdamWorker, {}, **short_run(tmp_path / folder))
+        trainer.train(resume_from_checkpoint=checkpoint)
+        trainer.optimizer.optimizer.close()
+        return snapshot(trainer.optimizer.optimizer)
+
+    straight = run("straight")
+    assert {state["step"].item() for state in straight["tensors"]} == {6}
+    assert_same(run("resumed", str(tmp_path / "straight" / "checkpoint-3")), straight)
 
 
 @pytest.mark.parametrize("optimizer", ["adam", "lion", "lamb"])

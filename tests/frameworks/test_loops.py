@@ -10,6 +10,7 @@ import torch
 from tests.support.process import ROOT
 from tests.test_docs import blocks
 from torchops_ds.optim import FusedAdam
+from torchops_ds.zenflow import AdamWorker
 
 ADAMW = partial(torch.optim.AdamW, weight_decay=0)
 UNFUSED = partial(FusedAdam, fused=False)
@@ -87,7 +88,7 @@ def test_accelerate_otherwise_trains_as_with_fused_adamw(make, clip, scaled):
     assert optimizer.skipped_steps == 1
 
 
-def under_lightning(make, clip, precision="16-mixed"):
+def under_lightning(make, clip, precision="16-mixed", checkpoint=None):
     """Returns the weights, the optimizer, and the first gradient that a hook saw."""
     import lightning
     from lightning.pytorch.plugins import MixedPrecision
@@ -119,6 +120,8 @@ def under_lightning(make, clip, precision="16-mixed"):
         **quiet,
     )
     trainer.fit(module, torch.utils.data.DataLoader(FACTORS))
+    if checkpoint:
+        trainer.save_checkpoint(checkpoint)
     return module.layer.weight, trainer.optimizers[0], seen[0]
 
 
@@ -136,3 +139,11 @@ def test_lightning_trains_as_with_adamw_whoever_clips(make, clip, scale):
 def test_lightning_refuses_to_clip_for_a_fused_optimizer(precision):
     with pytest.raises(RuntimeError, match="does not allow for gradient clipping"):
         under_lightning(FusedAdam, 0.5, precision)
+
+
+def test_lightning_saves_a_worker_with_its_last_update(tmp_path):
+    weight, worker, _ = under_lightning(AdamWorker, None, checkpoint=tmp_path / "last.ckpt")
+    worker.close()
+    saved = torch.load(tmp_path / "last.ckpt")
+    assert saved["optimizer_states"][0]["state"][0]["step"] == 3
+    assert torch.equal(saved["state_dict"]["layer.weight"], weight)

@@ -63,7 +63,7 @@ class FileStore(Store):
                     value = torch.full((), value, dtype=need.dtype, device="cpu").expand(
                         array.shape
                     )
-                jobs.append(self._job([value], array, [array]))
+                jobs.append(Job([value], array, self._places_of([array])))
 
         def fill(window: Window, buffer: torch.Tensor) -> None:
             buffer.zero_()
@@ -86,8 +86,9 @@ class FileStore(Store):
     def run(self, tasks: Sequence[Task]) -> list[Any]:
         jobs, owners = [], []
         for number, task in enumerate(tasks):
+            whole = task.needs_whole_members
             for member, (tensors, arrays) in enumerate(task.members()):
-                jobs.append(self._job(tensors, tensors[0], arrays, task.needs_whole_members))
+                jobs.append(Job(tensors, tensors[0], self._places_of(arrays), whole))
                 owners.append((number, member))
         places = [place for job in jobs for place, _ in job.arrays if place]
         if len(set(places)) < len(places):  # one would be read before the other is written
@@ -161,15 +162,8 @@ class FileStore(Store):
         self._stream.close()
         self._remove_files()
 
-    def _job(
-        self,
-        tensors: Sequence[torch.Tensor],
-        like: torch.Tensor,
-        arrays: Sequence[torch.Tensor],
-        whole: bool = False,
-    ) -> Job:
-        places: list[Any] = [(self.locate(a) if a.numel() else None, a.dtype) for a in arrays]
-        return Job(tensors, like, places, whole)
+    def _places_of(self, arrays: Sequence[torch.Tensor]) -> list[Any]:
+        return [(self.locate(array) if array.numel() else None, array.dtype) for array in arrays]
 
     def _pass(self, jobs: Sequence[Job], visit: Visit, read: bool = True) -> None:
         self._expect_open()

@@ -52,3 +52,7 @@ class Registry(Generic[Entry]):
         if number not in self.entries:
             refuse(op, self._argument, f"one from {self._creator}, not yet destroyed", number)
         return self.entries[number]
+
+
+adamw_modes: Registry[bool] = Registry("optimizer_id", "create_adam")
+"""For each CPU Adam optimizer, whether its decay is decoupled: all that DeepSpeed says once."""

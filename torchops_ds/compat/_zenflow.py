@@ -9,8 +9,7 @@ import torch
 from .. import _C
 from .._call import describe
 from .._checks import refuse
-from ._adam_modes import adamw_modes
-from ._calls import Number, Registry
+from ._calls import Number, Registry, adamw_modes
 
 Named = tuple[str, torch.Tensor]
 

@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _C
+from .._checks import refuse
 from ..swap import _memory as memory
 from ..swap._arguments import PathArgument, Settings, encoded_path, whole_number
 from ..swap._checks import check_readable, check_writable
@@ -49,10 +50,8 @@ class aio_handle(pin_handle):
     ) -> None:
         threads = {intra_op_parallelism, num_threads} - {None} or {1}
         if len(threads) > 1:
-            raise ValueError(
-                "aio_handle: num_threads: expected the same as intra_op_parallelism "
-                f"({intra_op_parallelism}), got {num_threads}"
-            )
+            expected = f"the same as intra_op_parallelism ({intra_op_parallelism})"
+            refuse("aio_handle", "num_threads", expected, num_threads)
         self._settings = Settings(
             block_size, queue_depth, single_submit, overlap_events, threads.pop() or 0
         ).checked("aio_handle")
@@ -146,7 +145,7 @@ class aio_handle(pin_handle):
     ) -> int:
         """Start a write to a path, or to a descriptor, which stays the caller's. Returns 0."""
         if fd is not None and filename is not None:
-            raise ValueError("async_pwrite: fd: expected a filename or a descriptor, got both")
+            refuse("async_pwrite", "fd", "a filename or a descriptor", "both")
         target = filename if fd is None else fd
         if not isinstance(target, int):
             return self._later(
@@ -213,13 +212,11 @@ def _is_async(op: str, positional: bool | None, keyword: dict[str, bool]) -> boo
 
 def _check_buffer(op: str, name: str, buffer: torch.Tensor, written: bool) -> None:
     if not isinstance(buffer, torch.Tensor):
-        raise ValueError(f"{op}: {name}: expected a tensor, got {type(buffer).__name__}")
+        refuse(op, name, "a tensor", type(buffer).__name__)
     (check_writable if written else check_readable)(op, name, buffer)
     if buffer.is_meta or (buffer.numel() and not buffer.data_ptr()):
-        raise ValueError(
-            f"{op}: {name}: expected a tensor that holds data, got a {type(buffer).__name__} "
-            f"without any on {buffer.device}"
-        )
+        got = f"a {type(buffer).__name__} without any on {buffer.device}"
+        refuse(op, name, "a tensor that holds data", got)
     memory.check_backed(op, name, buffer)
 
 
@@ -297,9 +294,7 @@ def deepspeed_memcpy(dest: torch.Tensor, src: torch.Tensor) -> int:
     _check_buffer("deepspeed_memcpy", "dest", dest, written=True)
     _check_buffer("deepspeed_memcpy", "src", src, written=False)
     if (src.numel(), src.dtype) != (dest.numel(), dest.dtype):
-        raise ValueError(
-            f"deepspeed_memcpy: src: expected {dest.numel()} elements of {dest.dtype}, "
-            f"got {src.numel()} of {src.dtype}"
-        )
+        expected = f"{dest.numel()} elements of {dest.dtype}"
+        refuse("deepspeed_memcpy", "src", expected, f"{src.numel()} of {src.dtype}")
     memory.copy(dest, src.detach().reshape(dest.shape))
     return 0

@@ -6,8 +6,7 @@ from typing import Any
 import torch
 
 from .. import _checks as checks
-from ._adam_modes import adamw_modes
-from ._calls import Number, as_tensors, run, whole
+from ._calls import Number, adamw_modes, as_tensors, run, whole
 from ._zenflow import (
     zenflow_adam_create,
     zenflow_adam_ctrl_exit,

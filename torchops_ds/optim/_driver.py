@@ -53,6 +53,10 @@ def lasting_tensors() -> Iterator[None]:
         yield
 
 
+def _is_trained(param: torch.Tensor) -> bool:
+    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
 class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     """The keyword options of every class.
 
@@ -234,7 +238,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     @internals.never_traced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
-        """Load a checkpoint of this class, of torch's AdamW or Adam, or of DeepSpeed's class.
+        """Load a checkpoint of this class, or of torch's or DeepSpeed's for the same rule.
 
         Its options replace the constructor's, but for those that `keep_options` keeps. Moments and
         masters are copied in the dtypes that the options call for. A checkpoint that does not fit
@@ -315,7 +319,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         needs = [
             Need(_shards.local(param), dtype)
             for param, group in groups.items()
-            if param.requires_grad and not torch.nn.parameter.is_lazy(param)
+            if _is_trained(param)
             for dtype in _encoding.arrays(param, group, self._family.rule_of(group).states).values()
         ]
         try:
@@ -341,13 +345,8 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         return {param: group for group in self.param_groups for param in group["params"]}
 
     def _create_all_state(self) -> None:
-        def is_trained(param: torch.Tensor) -> bool:
-            return param.requires_grad and not torch.nn.parameter.is_lazy(param)
-
-        groups = [group["params"] for group in self.param_groups]
-        self._create_state(
-            [[i for i, p in enumerate(params) if is_trained(p)] for params in groups]
-        )
+        groups = [enumerate(group["params"]) for group in self.param_groups]
+        self._create_state([[i for i, param in each if _is_trained(param)] for each in groups])
 
     def _step(self, grad_norm: Norm) -> None:
         batches = self._gather()
@@ -356,7 +355,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         controls = self._controls(batches, grad_norm)
         if batches:
             self._update(batches, controls)
-        self._report_controls(controls)
+        self._reports.note_controls(controls)
 
     def _gather(self) -> list[Batch]:
         wanted = [
@@ -446,9 +445,6 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         else:
             return controls
         return {**controls, "grad_norm": norm, "max_grad_norm": float(max_grad_norm)}
-
-    def _report_controls(self, controls: Controls) -> None:
-        self._reports.note_controls(controls.get("found_inf"), controls.get("grad_norm"))
 
     @lasting_tensors()
     def _create_state(self, wanted: Sequence[Sequence[int]]) -> None:

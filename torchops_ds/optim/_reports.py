@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
@@ -34,7 +35,8 @@ class Reports:
     def skipped_so_far(self) -> int:
         return 0 if self.skipped.is_meta else int(self.skipped)
 
-    def note_controls(self, found_inf: torch.Tensor | None, norm: torch.Tensor | None) -> None:
+    def note_controls(self, controls: dict[str, Any]) -> None:
+        found_inf, norm = controls.get("found_inf"), controls.get("grad_norm")
         if norm is not None:
             self.grad_norm.copy_(norm, non_blocking=norm.is_cpu)
         count_if_skipped(self.skipped, self._watch, found_inf, norm)

@@ -6,6 +6,7 @@ import os
 from typing import Any
 
 from .. import _C
+from .._checks import refuse
 from ._checks import LARGEST_FILE
 
 PathArgument = str | bytes | os.PathLike[Any]
@@ -20,19 +21,19 @@ def whole_number(op: str, name: str, value: Any, low: int, high: int = LARGEST_F
             return number
     except TypeError:
         pass
-    raise ValueError(f"{op}: {name}: expected an integer from {low} to {high}, got {value!r}")
+    refuse(op, name, f"an integer from {low} to {high}", repr(value))
 
 
 def flag(op: str, name: str, value: Any) -> bool:
     if value not in (False, True):
-        raise ValueError(f"{op}: {name}: expected True or False, got {value!r}")
+        refuse(op, name, "True or False", repr(value))
     return bool(value)
 
 
 def encoded_path(op: str, name: str, path: Any) -> bytes:
     if isinstance(path, str | bytes | os.PathLike) and b"\0" not in (encoded := os.fsencode(path)):
         return encoded
-    raise ValueError(f"{op}: {name}: expected a path without NUL characters, got {path!r}")
+    refuse(op, name, "a path without NUL characters", repr(path))
 
 
 @dataclasses.dataclass(frozen=True)

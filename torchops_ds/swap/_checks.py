@@ -2,33 +2,29 @@
 
 import torch
 
+from .._checks import refuse
+
 LARGEST_FILE = 1 << 62
 
 
 def check_token(op: str, token: torch.Tensor) -> None:
     if token.dtype != torch.int64 or token.numel() != 1 or token.device.type not in ("cpu", "meta"):
-        raise ValueError(
-            f"{op}: token: expected Queue().token, one int64 on the CPU, got {token.dtype} "
-            f"of shape {tuple(token.shape)} on {token.device}"
-        )
+        got = f"{token.dtype} of shape {tuple(token.shape)} on {token.device}"
+        refuse(op, "token", "Queue().token, one int64 on the CPU", got)
 
 
 def check_readable(op: str, name: str, tensor: torch.Tensor) -> None:
     if tensor.layout != torch.strided or tensor.is_quantized or tensor.is_nested:
         kind = "nested" if tensor.is_nested else "quantized" if tensor.is_quantized else None
-        raise ValueError(
-            f"{op}: {name}: expected a plain strided tensor, got a {kind or tensor.layout} one"
-        )
+        refuse(op, name, "a plain strided tensor", f"a {kind or tensor.layout} one")
 
 
 def check_writable(op: str, name: str, tensor: torch.Tensor) -> None:
     check_readable(op, name, tensor)
     layout = zip(tensor.shape, tensor.stride(), strict=True)
     if any(_known(step == 0) and _known(size > 1) for size, step in layout) and tensor.numel():
-        raise ValueError(
-            f"{op}: {name}: expected elements with memory of their own, got shape "
-            f"{tuple(tensor.shape)} with strides {tensor.stride()}"
-        )
+        got = f"shape {tuple(tensor.shape)} with strides {tensor.stride()}"
+        refuse(op, name, "elements with memory of their own", got)
 
 
 def _known(condition: bool) -> bool:
@@ -44,14 +40,12 @@ def _known(condition: bool) -> bool:
 def _check_place(op: str, token: torch.Tensor, path: str, nbytes: int, offset: int) -> None:
     check_token(op, token)
     if "\0" in path:
-        raise ValueError(f"{op}: path: expected a path without NUL characters, got {path!r}")
+        refuse(op, "path", "a path without NUL characters", repr(path))
     for name, value in (("offset", offset), ("nbytes", nbytes)):
         if _known(value < 0):
-            raise ValueError(f"{op}: {name}: expected at least 0, got {value}")
+            refuse(op, name, "at least 0", value)
     if _known(offset + nbytes > LARGEST_FILE):
-        raise ValueError(
-            f"{op}: offset: expected a range that ends by byte 2**62, got {nbytes} at {offset}"
-        )
+        refuse(op, "offset", "a range that ends by byte 2**62", f"{nbytes} at {offset}")
 
 
 def _nbytes(tensor: torch.Tensor) -> int:

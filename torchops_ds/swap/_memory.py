@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .. import _C
+from .._checks import refuse
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -83,4 +84,4 @@ def check_backed(op: str, name: str, tensor: torch.Tensor) -> None:
     reach = sum((size - 1) * step for size, step in zip(tensor.shape, tensor.stride(), strict=True))
     needed = (tensor.storage_offset() + reach + 1) * tensor.element_size()
     if (held := tensor.untyped_storage().nbytes()) < needed:
-        raise ValueError(f"{op}: {name}: expected a storage of {needed} bytes, got {held}")
+        refuse(op, name, f"a storage of {needed} bytes", held)

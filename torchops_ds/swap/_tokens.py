@@ -7,6 +7,7 @@ from typing import Generic, Protocol, TypeVar
 
 import torch
 
+from .._checks import refuse
 from ._exit import failing_the_process
 
 
@@ -45,9 +46,11 @@ class Tokens(Generic[Resource]):
         value = int(token.item())
         resource = self._resources.get(value)
         if resource is None:
-            raise ValueError(
-                f"{op}: token: expected the token of an open {self._kind}, got a closed or "
-                f"foreign one ({value})"
+            refuse(
+                op,
+                "token",
+                f"the token of an open {self._kind}",
+                f"a closed or foreign one ({value})",
             )
         return resource
 

@@ -195,7 +195,7 @@ class AdamWorker(FusedAdam):
         self._start_if_needed(chosen)
         controls = self._controls(batches, grad_norm)
         if not batches:
-            return lambda: self._report_controls(controls)
+            return lambda: self._reports.note_controls(controls)
         numbers = {
             name: checks.checked(OWNER, name, float(value), _CONTROL_RANGES.get(name, checks.ANY))
             for name, value in controls.items()
@@ -209,7 +209,7 @@ class AdamWorker(FusedAdam):
         @torch.no_grad()
         def launch() -> None:
             self._store.launch(slot, chosen, self.state, inputs)
-            self._report_controls(controls)
+            self._reports.note_controls(controls)
 
         return launch
 
