@@ -25,7 +25,7 @@ def each_page(language=None, slow=()):
 
 
 @each_page(
-    "python", slow=("compile", "deepspeed", "devices", "distributed", "frameworks", "zenflow")
+    "python", slow={page.stem for page in PAGES} - {"README", "ops", "optimizers", "swapping"}
 )
 def test_python_blocks_run_in_order(page, tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))

@@ -51,6 +51,7 @@ def test_training_and_resuming_on_one_rank(tmp_path):
     assert_losses(second["nvme_resumed"], first["unfused_adam_restarted"], BFLOAT16, HALFWAY)
 
 
+@pytest.mark.slow
 def test_zenflow_overlaps_its_step_in_our_worker(tmp_path):
     reports = run_jobs(tmp_path, "zenflow_sequential", "zenflow")
     assert reports["zenflow_sequential"]["ops"] == ["adam_update"]

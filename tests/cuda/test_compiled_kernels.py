@@ -23,9 +23,8 @@ WIDTHS = 4
 SIXTEEN_BYTES = r"\.global(?:\.\w+)*\.(?:v4\.[bfu]32|v2\.[bfu]64)\s"
 
 
-@pytest.mark.parametrize(
-    "architecture", ["9.0", *(pytest.param(a, marks=pytest.mark.slow) for a in ("7.5", "8.0"))]
-)
+@pytest.mark.slow
+@pytest.mark.parametrize("architecture", ["9.0", "7.5", "8.0"])
 def test_accesses_are_wide_and_nothing_spills(toolkit, architecture, tmp_path):
     options = ["-cubin", "--keep", "-Xptxas=-v", ROOT / "csrc/ops/cuda/launch.cu"]
     log = run([*toolkit.compile_command(architecture), *options], cwd=tmp_path).stderr

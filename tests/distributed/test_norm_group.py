@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.training import OPTIMIZERS
+from tests.support.training import OPTIMIZERS, rule_of
 from torchops_ds.optim import FusedAdam, SwappedAdam
 
 from .training import (
@@ -78,7 +78,9 @@ def as_stages(kind, compiled=False, sharded=False):
     loss_at(model, 0).backward()
     step = optimizer.step
     (torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step)()
-    return optimizer.last_grad_norm, [whole(optimizer.state[param]["exp_avg"]) for param in own]
+    return optimizer.last_grad_norm, [
+        whole(optimizer.state[param][rule_of(optimizer).states[0]]) for param in own
+    ]
 
 
 def assert_stages_make_the_whole(results, kind):
@@ -86,7 +88,7 @@ def assert_stages_make_the_whole(results, kind):
     optimizer = kind(model.parameters(), **OPTIONS)
     loss_at(model, 0).backward()
     optimizer.step()
-    moments = [optimizer.state[param]["exp_avg"] for param in model.parameters()]
+    moments = [optimizer.state[param][rule_of(optimizer).states[0]] for param in model.parameters()]
     assert_close([norm for norm, _ in results], [optimizer.last_grad_norm] * len(results), 2e-5)
     assert_close(results[0][1] + results[-1][1], moments, 2e-5)
 

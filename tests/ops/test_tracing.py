@@ -83,7 +83,9 @@ def example(op, device):
     return Step(op, given), Step.inputs(given)
 
 
-@pytest.mark.parametrize("op", ENTRIES)
+@pytest.mark.parametrize(
+    "op", [pytest.param(op, marks=[] if "lamb" in op else pytest.mark.slow) for op in ENTRIES]
+)
 def test_inductor_serves_all_sizes_with_one_graph(device, op):
     counter = CompileCounterWithBackend("inductor")
     compiled = torch.compile(example(op, device)[0], backend=counter, fullgraph=True, dynamic=True)

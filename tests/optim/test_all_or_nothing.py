@@ -103,7 +103,7 @@ def test_a_fault_in_the_first_group_leaves_the_reports_too(back_end, make, fault
 @pytest.mark.parametrize(
     "fault", ["freed parameter", "freed gradient", "tensor lr", "integer step"]
 )
-@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
 def test_a_fault_that_comes_after_compiling(fault, backend, fresh_compiler):
     """No guard sees a storage or a tensor's value."""
     optimizer = build(FusedAdam, "float32", "cpu")

@@ -11,8 +11,8 @@ from torch.optim import lr_scheduler as schedulers
 
 from tests.support.steps import assert_same_bits, refused_by_old_inductor
 from tests.support.training import (
+    MODES,
     build,
-    each_mode,
     each_optimizer,
     each_optimizer_in_time,
     give_grads,
@@ -34,7 +34,13 @@ def compiled(function, backend="aot_eager", **options):
 
 
 @each_optimizer
-@each_mode
+@pytest.mark.parametrize(
+    "mode",
+    [
+        pytest.param(m, marks=[] if m in ("masters", "stochastic") else pytest.mark.slow)
+        for m in MODES
+    ],
+)
 def test_one_graph_from_the_first_step_equals_eager(device, make, mode):
     ours, eager = build(make, mode, device), train(build(make, mode, device), range(3))
     step, counter = compiled(

@@ -175,6 +175,13 @@ def test_the_live_state_stays_whole_when_it_is_loaded(disk):
     assert_same_bits(live["state"], optimizer.state_dict()["state"])
 
 
+def test_an_empty_array_before_one_of_another_dtype_can_be_saved(disk):
+    params = [*ones("cpu", dtype=torch.float64, size=0), *ones("cpu")]
+    optimizer = FusedAdam(params, swap_dir=disk)
+    optimizer.step()
+    assert_same_bits(through_a_file(optimizer)["state"], optimizer.state_dict()["state"])
+
+
 def test_one_state_for_two_parameters_is_refused(disk):
     first, second = ones("cpu", 2)
     optimizer = FusedAdam([{"params": [first]}, {"params": [second]}], swap_dir=disk)

@@ -52,10 +52,12 @@ class FileStore(Store):
         return self._newest
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        if not any(need.nbytes for need in needs):
-            return [torch.empty(need.like.shape, dtype=need.dtype, device="cpu") for need in needs]
-        file, made, jobs = self.reserve(needs), [], []
+        made, jobs = [], []
+        file = self.reserve(needs) if any(need.nbytes for need in needs) else None
         for need in needs:
+            if file is None or not need.nbytes:  # torch.save would take it for the next array
+                made.append(torch.empty(need.like.shape, dtype=need.dtype, device="cpu"))
+                continue
             made.append(array := self._view(file, file.mapping, need))
             if torch.is_tensor(need.value) or need.value:  # a new file holds zeros
                 value = need.value

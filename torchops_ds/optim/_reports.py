@@ -30,7 +30,8 @@ class Reports:
             self.of_params = None
         count = sum(len(group["params"]) for group in groups)
         if self._for_each_param and (self.of_params is None or len(self.of_params) != count):
-            self.of_params = torch.full((count,), _NOT_STEPPED, dtype=torch.float32, device=device)
+            old = self.grad_norm.new_empty(0) if self.of_params is None else self.of_params[:count]
+            self.of_params = torch.cat([old, old.new_full((count - len(old),), _NOT_STEPPED)])
 
     def skipped_so_far(self) -> int:
         return 0 if self.skipped.is_meta else int(self.skipped)
