@@ -10,6 +10,7 @@ from . import output
 
 SUITES = [
     "optimizers",
+    "host_cost",
     "precision",
     "compile_time",
     "compat",

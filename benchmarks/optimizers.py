@@ -63,7 +63,6 @@ _DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 _CASES: list[tuple[str, str, str, dict[str, float]]] = [
     ("Adam", "fp32", "GPT-2", {TORCH: 1.05, DS_ADAM: 1.05, LIMIT: 0.95}),
     ("Adam", "bf16", "GPT-2", {TORCH: 2.0, DS_ADAM: 1.7}),
-    ("Adam", "fp32", "1,000 small", {TORCH: 1.8, DS_ADAM: 1.8}),
     ("Adam", "fp32", "flat 10M", {}),
     ("Adam", "fp32", "flat 100M", {}),
     ("Lion", "fp32", "GPT-2", {DS_LION: 1.2}),

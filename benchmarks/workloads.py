@@ -1,6 +1,8 @@
 """The lists of tensors that optimizers are timed on."""
 
-from collections.abc import Sequence
+import contextlib
+import random
+from collections.abc import Iterator, Sequence
 
 import torch
 
@@ -17,6 +19,9 @@ def _gpt2_small() -> Shapes:
 
 GPT2 = _gpt2_small()  # 148 tensors, 124M elements
 SMALL: Shapes = [(8, 768)] * 1000
+TINY: Shapes = [(8,)] * 1000
+# Rank 8 on the query and value projections of Llama 2 7B, as PEFT has it by default.
+LORA: Shapes = [(8, 4096), (4096, 8)] * 2 * 32
 
 
 def parameters(
@@ -31,3 +36,12 @@ def parameters(
     for param in params:
         param.grad = noise(tuple(param.shape), 0.01)
     return params
+
+
+@contextlib.contextmanager
+def scattered_heap() -> Iterator[None]:
+    """Tensor objects that are made inside fall into holes far apart, as in a long run."""
+    filler = [torch.empty(1) for _ in range(400_000)]
+    random.Random(0).shuffle(filler)
+    del filler[:40_000]
+    yield

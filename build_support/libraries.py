@@ -19,6 +19,7 @@ def build_libraries(extension: Path, build_directory: Path) -> None:
     with_torch = [*plain, *toolchain.torch_flags()]
     # Before torch's: 2.11 ships a pybind11 of its own, which refuses the stable ABI.
     python_headers = ["-isystem", pybind11.get_include(), "-isystem", sysconfig.get_path("include")]
+    python_headers.append("-DNDEBUG")  # or pybind11 asks for the GIL at every reference
 
     # What every back end needs: argument checks, and the ops on top of a Backend.
     shared = [plan.compile(path, plain) for path in sources("ops/common/*.cpp")]

@@ -92,7 +92,34 @@ def test_what_dynamo_does_not_trace(fresh_compiler):
 
 def test_static_addresses_are_marked():
     internals.mark_static_address(tensor := torch.ones(1))
-    assert tensor._dynamo_static_input_type == "guarded"
+    assert tensor._dynamo_static_input_type == "unguarded"
+
+
+def test_modes_and_tracers_are_noticed():
+    seen = [internals.is_intercepted()]
+    make_fx(lambda x: seen.append(internals.is_intercepted()))(torch.ones(1))
+    assert seen == [False, True]
+
+
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+def test_what_is_known_of_a_traced_function(fresh_compiler, mode):
+    seen, box = [], {}
+
+    @internals.run_while_tracing
+    def look():
+        frame = internals.TracedFrame()
+        seen.append((frame.identity, frame.has_changed_objects(), frame.wants_cuda_graphs()))
+        if len(seen) == 1:
+            frame.restart_if(lambda inputs: [*inputs] == ["L['x']"])
+
+    def function(x):
+        look()
+        box["changed"] = True
+        look()
+        return x.t()
+
+    torch.compile(function, mode=mode, fullgraph=True)(torch.ones(2, 3))
+    assert seen == [(seen[0][0], changed, mode != "default") for changed in (False, True) * 2]
 
 
 def test_load_hooks():

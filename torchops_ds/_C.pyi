@@ -29,6 +29,19 @@ _Named = tuple[str, Described]
 
 def check_call(op: str, values: list[Any], /) -> None: ...
 def check_slot(op: str, operands: Sequence[_Named], copy: tuple[str, Any], /) -> None: ...
+
+class Gatherer:
+    def __init__(self, rule: int, /) -> None: ...
+    def gather(self, groups: Any, state: Any, packs: list[Any], everyone: bool, /) -> Any:
+        """`_packed_step_`'s params, grads, packs, layout, settings and scalars.
+
+        False if some state has yet to be made, and None if the list ops must take the step.
+        `everyone` includes the parameters without a gradient.
+        """
+
+class Computed:
+    value: Any
+
 def instruction_set() -> str: ...
 def supported_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...

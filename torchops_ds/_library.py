@@ -66,6 +66,11 @@ def has_kernel(name: str, key: str) -> bool:
     return internals.has_kernel(qualified(name), key)
 
 
+def has_native_kernel(name: str, device: torch.device) -> bool:
+    """Whether tensors on `device` reach our C++, and nobody has registered over it."""
+    return internals.kernel_source(qualified(name), device).endswith("registration/kernels.h")
+
+
 def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
     """Register `kernel`, unless another package has one for this op and dispatch key."""
     if name in _served_elsewhere and key in ("CUDA", "PrivateUse1", _EXPLICIT):

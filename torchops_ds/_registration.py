@@ -7,7 +7,8 @@ from typing import Any
 import torch
 
 from . import _C, _cuda, _library
-from ._rules import COMPUTING_OPS, OPS
+from ._checks import refuse
+from ._rules import OPS, PACKED_OPS
 from .meta.optimizers import fake_kernel
 from .meta.swap import FAKES
 from .optim import _skips, _stored_step
@@ -15,17 +16,24 @@ from .portable.kernels import portable_kernel
 from .swap import _ops as swap_kernels
 
 
+def _refuse_device(op: str, /, *arguments: Any, **options: Any) -> None:
+    refuse(op, "tensors", "dense ones on a device with a native kernel", "others")
+
+
 def _register_optimizer_ops() -> None:
-    # The rollback waits for the device, to learn whether every value is finite.
-    for op in _library.define([op.schema for op in OPS.values()], uncapturable=["adam_rollback"]):
+    # The rollback waits for the device, to learn whether every value is finite. A replay of a
+    # packed op would not read its tables again.
+    uncapturable = ["adam_rollback", *PACKED_OPS]
+    for op in _library.define([op.schema for op in OPS.values()], uncapturable):
         if not _library.has_kernel(op, "CPU"):
             _C.register_kernel(op, "CPU")
-        if op in COMPUTING_OPS:
-            _cuda.register_kernel(op)
-        else:  # checks touch no element, so they need no CUDA library
+        if OPS[op].action == "check":  # it touches no element, so it needs no CUDA library
             _C.register_kernel(op, "CUDA")
+        elif op not in PACKED_OPS or _cuda.kernels.register:
+            _cuda.register_kernel(op)
         _library.register_fake(op, partial(fake_kernel, op))
-        _library.register_on_every_device(op, partial(portable_kernel, op))
+        kernel = _refuse_device if op in PACKED_OPS else portable_kernel
+        _library.register_on_every_device(op, partial(kernel, op))
 
 
 def _register_host_op(schema: str, kernel: Callable[..., None], fake: Callable[..., Any]) -> str:

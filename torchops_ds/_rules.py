@@ -58,4 +58,8 @@ OPS = {
     name: Op(name, schema, [*RULES.values()][rule] if rule >= 0 else None, action, meanings)
     for name, schema, rule, action, meanings in _C.optimizer_ops()
 }
-COMPUTING_OPS = [name for name, op in OPS.items() if op.action != "check"]
+PACKED_OPS = [name for name, op in OPS.items() if "layout" in op.meanings]
+"""They have native kernels only."""
+COMPUTING_OPS = [
+    name for name, op in OPS.items() if op.action != "check" and name not in PACKED_OPS
+]

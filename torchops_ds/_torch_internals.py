@@ -133,8 +133,50 @@ def run_while_tracing(method: Function) -> Function:
 
 
 def mark_static_address(tensor: torch.Tensor) -> None:
-    """CUDA graphs update only such inputs in place."""
-    torch._dynamo.mark_static_address(tensor, guard=True)
+    """CUDA graphs update only such inputs in place. Another tensor is recorded, not compiled."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def mark_length_dynamic(vector: torch.Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(vector, 0)
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer or another mode sees each op that is called."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+class TracedFrame:
+    """The function that Dynamo is tracing now."""
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        self._tracer: Any = InstructionTranslator.current_tx()
+        self.identity = self._tracer.speculation_log
+        """The same object when tracing has restarted."""
+
+    def has_changed_objects(self) -> bool:
+        """Dynamo holds such changes back until the graph has run."""
+        effects = self._tracer.output.side_effects
+        return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
+
+    def wants_cuda_graphs(self) -> bool:
+        backend = self._tracer.output.compiler_fn
+        options = getattr(backend, "get_compiler_config", dict)()
+        named = getattr(backend, "compiler_name", "") == "cudagraphs"
+        return named or bool(options and options.get("triton.cudagraphs"))
+
+    def restart_if(self, objects_to: Callable[[dict[str, Any]], bool]) -> None:
+        """After tracing, ask about the graph's inputs, by the expressions that give them."""
+
+        def finalize(_: Any) -> None:
+            inputs = self._tracer.output.graphargs
+            if objects_to({each.source.name: each.example for each in inputs if each.source}):
+                self.identity.clear()  # the next trace takes another way
+                raise torch._dynamo.exc.RestartAnalysis
+
+        self._tracer.output.add_graph_finalizer(finalize)
 
 
 def dtensor_like(param: Any, local: torch.Tensor) -> torch.Tensor:

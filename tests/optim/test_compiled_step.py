@@ -5,7 +5,6 @@ import warnings
 
 import pytest
 import torch
-from torch._dynamo.testing import CompileCounterWithBackend
 from torch.fx.experimental.proxy_tensor import make_fx
 from torch.optim import lr_scheduler as schedulers
 
@@ -13,24 +12,19 @@ from tests.support.steps import assert_same_bits, refused_by_old_inductor
 from tests.support.training import (
     MODES,
     build,
+    compiled,
     each_optimizer,
     each_optimizer_in_time,
     give_grads,
     ones,
     parameters,
     params_of,
-    rule_of,
     snapshot,
     train,
 )
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
-
-
-def compiled(function, backend="aot_eager", **options):
-    counter = CompileCounterWithBackend(backend)
-    return torch.compile(function, backend=counter, fullgraph=True, **options), counter
 
 
 @each_optimizer
@@ -148,16 +142,20 @@ def test_forward_backward_and_step_are_one_graph(device, kind):
 
 
 @each_optimizer_in_time
-def test_inductor_hands_the_kernel_the_callers_memory(kind):
+@pytest.mark.parametrize("sets_change", [False, True])
+def test_inductor_hands_the_kernel_the_callers_memory(kind, sets_change):
     params = ones("cpu", 4, size=(1024, 1024))
     optimizer = kind(params)
     step = torch.compile(optimizer.step, fullgraph=True)
     step()
+    if sets_change:
+        params[1].grad = None
+    step()
     with torch.profiler.profile(profile_memory=True) as profile:
         step()
-    assert any(event.name == f"deepspeed::{rule_of(optimizer).op}" for event in profile.events())
+    assert any(event.name == "deepspeed::_packed_step_" for event in profile.events())
     assert max(event.self_cpu_memory_usage for event in profile.events()) < 1000
-    assert optimizer.state[params[0]]["step"] == 2
+    assert optimizer.state[params[0]]["step"] == 3
 
 
 def test_a_compiled_step_follows_all_that_changes_around_it(device):

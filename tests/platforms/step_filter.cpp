@@ -39,6 +39,6 @@ int main(int, char** words) {
   cpu::CpuBackend backend(threads);
   const Batch batch{{slot}};
   float report;
-  backend.step(batch, inputs, Part::kWhole, {}, {&report, DType::kFloat32});
+  backend.step(batch, {&inputs, 1}, Part::kWhole, {}, {&report, DType::kFloat32});
   for (const std::vector<char>& array : arrays) std::fwrite(array.data(), 1, array.size(), stdout);
 }

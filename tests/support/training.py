@@ -126,3 +126,11 @@ def through_a_file(optimizer):
     torch.save(optimizer.state_dict(), file)
     file.seek(0)
     return torch.load(file, map_location="cpu", weights_only=True)
+
+
+def compiled(function, backend="aot_eager", **options):
+    """The function under `fullgraph=True`, and what counts its graphs."""
+    from torch._dynamo.testing import CompileCounterWithBackend
+
+    counter = CompileCounterWithBackend(backend)
+    return torch.compile(function, backend=counter, fullgraph=True, **options), counter

@@ -128,7 +128,7 @@ class FileStore(Store):
             yield
             self._spoiled = False
 
-    def tidy(self, arrays: Iterable[torch.Tensor]) -> None:
+    def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
         arrays = list(arrays)
         self._counts.tidy(arrays)
         super().tidy(arrays)

@@ -16,6 +16,7 @@ import torch
 
 _LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
 _LEAST_ALIVE = 0.75
+_SMALL_PACK = _LARGEST_PACK // 16
 
 
 class Need(NamedTuple):
@@ -54,6 +55,9 @@ class Task(Protocol):
 
 
 class Pack:
+    buffer: torch.Tensor
+    """Its bytes, if an op may be given them."""
+
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.address, self.size, self.used = storage.data_ptr(), storage.nbytes(), 0
 
@@ -82,14 +86,18 @@ class Store:
     def __init__(self) -> None:
         self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._tidy_at = 0  # how many places there were when nothing was left to tidy
+        self._packs: weakref.WeakSet[Pack] = weakref.WeakSet()
+        self._counted = torch.empty(0, device="cpu")
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
         """Each array has a storage of its own, so that saving one saves no others."""
         made: dict[int, torch.Tensor] = {}
         for device, members in self._shares(needs):
             size = sum(self._room(needs[index].nbytes) for index in members)
-            storage = torch.empty(size, dtype=torch.uint8, device=device).untyped_storage()
-            pack = Pack(storage)
+            buffer = self._versioned(torch.empty(size, dtype=torch.uint8, device=device))
+            pack = Pack(storage := buffer.untyped_storage())
+            pack.buffer = buffer
+            self._packs.add(pack)
             made.update({index: self._view(pack, storage, needs[index]) for index in members})
         for index, (like, dtype, value) in enumerate(needs):
             if index not in made:
@@ -99,6 +107,12 @@ class Store:
 
     def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
         return self.make(needs)
+
+    def buffers(self) -> list[torch.Tensor]:
+        return [pack.buffer for pack in self._packs]
+
+    def has_storage_of(self, tensor: torch.Tensor) -> bool:
+        return tensor.untyped_storage() in self._places
 
     def locate(self, tensor: torch.Tensor) -> Place | None:
         """Where an array of this store lies. None for any other tensor."""
@@ -118,13 +132,14 @@ class Store:
         """Whether an array has come or gone since `tidy`."""
         return len(self._places) != self._tidy_at
 
-    def tidy(self, arrays: Iterable[torch.Tensor]) -> None:
-        """Give back the room of what is not among `arrays`."""
+    def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
+        """Give back the room of what is not among `arrays`, and maybe `merge` the small packs."""
         by_pack = defaultdict(list)
         for array in arrays:
             if place := self.locate(array):
                 by_pack[place.pack].append(array)
-        for moving in self._to_move(by_pack):
+        small = [a for pack, each in by_pack.items() if pack.size < _SMALL_PACK for a in each]
+        for moving in [small] if merge else self._to_move(by_pack):
             with contextlib.suppress(OSError, RuntimeError):  # without room, it stays where it is
                 copies = self.make([Need(array, array.dtype, array) for array in moving])
                 for array, copy in zip(moving, copies, strict=True):
@@ -165,7 +180,13 @@ class Store:
         self._places[storage], self._tidy_at = Place(pack, pack.used), -1
         pack.used += self._room(need.nbytes)
         view = torch.empty(0, dtype=need.dtype, device=whole.device)
-        return view.set_(storage, 0, need.like.shape, dense_strides(need.like))
+        return self._versioned(view.set_(storage, 0, need.like.shape, dense_strides(need.like)))
+
+    def _versioned(self, tensor: torch.Tensor) -> torch.Tensor:
+        """All share one version counter, so autograd sees a write to a pack in its arrays."""
+        alias = self._counted.detach()
+        alias.data = tensor
+        return alias
 
     def _to_move(self, by_pack: dict[Any, list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         return [

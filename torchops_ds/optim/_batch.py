@@ -14,7 +14,7 @@ from ._values import Group
 
 GRAPHED_DEVICE = "cuda"
 
-_PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
+PLAIN_TYPES = {torch.Tensor, torch.nn.Parameter}
 
 
 class Place:
@@ -46,12 +46,35 @@ def split_by_place(
 ) -> list[tuple[Place, list[int]]]:
     """Sort the indices of a group's parameters by place."""
     chosen = [params[index] for index in indices]
-    plain = {type(param) for param in chosen} <= _PLAIN_TYPES
+    plain = {type(param) for param in chosen} <= PLAIN_TYPES
     if plain and (
         all([param.is_cpu for param in chosen]) or len({param.device for param in chosen}) == 1
     ):
         return [(Place(chosen[0]), indices)] if chosen else []
     return by_place([Place(param) for param in chosen], indices)
+
+
+def as_scalar(value: float | torch.Tensor, device: torch.device) -> torch.Tensor:
+    """A hyperparameter as the ops take it."""
+    if isinstance(value, torch.Tensor):
+        tensor = value.float() if value.dtype in NARROW_DTYPES else value
+        if torch.compiler.is_compiling() and device.type == GRAPHED_DEVICE:
+            # Inductor captures an op that reads a CPU tensor, but leaves this copy outside.
+            return tensor.to(device, non_blocking=True)
+        return tensor if tensor.is_cpu or tensor.device == device else tensor.to(device)
+    if not torch.compiler.is_compiling():
+        return torch.scalar_tensor(float(value), dtype=torch.float64, device="cpu")
+    # Of the ways to make a tensor, only this keeps a changing float out of the graph. On CUDA
+    # it lives on the device, or a CUDA graph would capture its present value.
+    where = device if device.type == GRAPHED_DEVICE else "cpu"
+    return torch.ones((), dtype=torch.float64, device=where) * value
+
+
+def controls_on(device: torch.device, controls: dict[str, Any]) -> dict[str, Any]:
+    return {
+        name: as_scalar(value, device) if isinstance(value, torch.Tensor) else value
+        for name, value in controls.items()
+    }
 
 
 class Batch:
@@ -110,20 +133,7 @@ class Batch:
         torch.ops.deepspeed._check_step_.default(gate, *inputs, *state, host_state=host_state)
 
     def scalar(self, value: float | torch.Tensor) -> torch.Tensor:
-        """A hyperparameter as the ops take it."""
-        device = self.place.device
-        if isinstance(value, torch.Tensor):
-            tensor = value.float() if value.dtype in NARROW_DTYPES else value
-            if torch.compiler.is_compiling() and device.type == GRAPHED_DEVICE:
-                # Inductor captures an op that reads a CPU tensor, but leaves this copy outside.
-                return tensor.to(device, non_blocking=True)
-            return tensor if tensor.is_cpu or tensor.device == device else tensor.to(device)
-        if not torch.compiler.is_compiling():
-            return torch.scalar_tensor(float(value), dtype=torch.float64, device="cpu")
-        # Of the ways to make a tensor, only this keeps a changing float out of the graph. On CUDA
-        # it lives on the device, or a CUDA graph would capture its present value.
-        where = device if device.type == GRAPHED_DEVICE else "cpu"
-        return torch.ones((), dtype=torch.float64, device=where) * value
+        return as_scalar(value, self.place.device)
 
     def _local(self, tensors: list[Any]) -> list[torch.Tensor]:
         return tensors if self.place.sharding is None else [t.to_local() for t in tensors]

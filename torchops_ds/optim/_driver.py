@@ -26,6 +26,7 @@ from . import (
     _late_weights,
     _masters,
     _options,
+    _packed,
     _shards,
     _states,
     _stored_step,
@@ -34,6 +35,8 @@ from . import (
 from ._batch import Batch
 from ._clipping import NormGroup, given_norm, global_grad_norm
 from ._family import Family
+from ._graph_inputs import GraphInputs
+from ._packed import LacksState, PackedCall, Packer
 from ._reports import Reports
 from ._update import Controls, OpCall, update
 from ._values import Group
@@ -224,6 +227,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
+        self._graph_inputs.forget_set()
         self._prepare_reports()
 
     def state_dict(self) -> dict[str, Any]:
@@ -303,6 +307,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     @lasting_tensors()
     def _begin(self, skipped: int) -> None:
         self._locks, self._store = {}, Store()
+        self._packer, self._graph_inputs = Packer(self._family), GraphInputs(self)
         self._reports = Reports(self._name, self._family.takes_sums, skipped)
 
     def _settle(self) -> None:
@@ -349,19 +354,68 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         self._create_state([[i for i, param in each if _is_trained(param)] for each in groups])
 
     def _step(self, grad_norm: Norm) -> None:
-        batches = self._gather()
-        if self._token is None:
-            self._gather_state(batches)
+        if not torch.compiler.is_compiling():
+            call = None if internals.is_intercepted() else self._packed_call()
+        elif torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
+            call = None
+        else:
+            call = PackedCall(*self._graph_inputs.value) if self._may_trace_packed() else None
+        controls = (
+            self._step_by_lists(grad_norm) if call is None else self._step_packed(call, grad_norm)
+        )
+        self._reports.note_controls(controls)
+
+    def _step_by_lists(self, grad_norm: Norm) -> Controls:
+        batches = self._checked_batches()
         controls = self._controls(batches, grad_norm)
         if batches:
             self._update(batches, controls)
-        self._reports.note_controls(controls)
+        return controls
 
-    def _gather(self) -> list[Batch]:
-        wanted = [
+    def _step_packed(self, call: PackedCall, grad_norm: Norm) -> Controls:
+        controls = self._controls(call, grad_norm)
+        if torch.compiler.is_compiling():
+            _packed.run(call, controls, self._reports.of_params)
+            return controls
+        with contextlib.suppress(ValueError):
+            _packed.run(call, controls, self._reports.of_params)
+            return controls
+        # Nothing has changed. The list ops name the group at fault, and let two groups overlap.
+        self._update(self._checked_batches(), controls)
+        return controls
+
+    def _packed_call(self, everyone: bool = False) -> PackedCall | None:
+        """Makes the state that is missing."""
+        if self._store.on_host:
+            return None
+        self._begin_step()
+        for _ in range(2):
+            self._tidy()
+            try:
+                return self._packer.find(self.param_groups, self.state, self._store, everyone)
+            except LacksState:
+                self._create_state(self._wanted())
+        return None
+
+    @internals.run_while_tracing
+    def _may_trace_packed(self) -> bool:
+        return not self._store.on_host and self._graph_inputs.suit_this_trace()
+
+    def _checked_batches(self) -> list[Batch]:
+        batches = self._gather()
+        if self._token is None:
+            self._gather_state(batches)
+        return batches
+
+    def _wanted(self) -> list[list[int]]:
+        """In each group, the indices of the parameters with a gradient."""
+        return [
             [index for index, param in enumerate(group["params"]) if param.grad is not None]
             for group in self.param_groups
         ]
+
+    def _gather(self) -> list[Batch]:
+        wanted = self._wanted()
         _options.check_one_clipping_norm(self._name, self.param_groups)
         compiling = torch.compiler.is_compiling()
         if compiling:
@@ -430,7 +484,11 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             with lasting_tensors():
                 self._store.tidy(_states.arrays_in(self.state.values()))
 
-    def _controls(self, batches: list[Batch], grad_norm: Norm) -> Controls:
+    @lasting_tensors()
+    def _merge_packs(self) -> None:
+        self._store.tidy(_states.arrays_in(self.state.values()), merge=True)
+
+    def _controls(self, batches: list[Batch] | PackedCall, grad_norm: Norm) -> Controls:
         if not batches and self._norm_group is None:  # else other ranks wait for this one's norm
             return {}
         # GradScaler sets these two for the length of its step.
@@ -439,7 +497,10 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         if grad_norm is not None:
             norm = given_norm(self._name, grad_norm, max_grad_norm)
         elif max_grad_norm > 0:
-            norm = global_grad_norm(batches, controls["grad_scale"])
+            if isinstance(batches, PackedCall):
+                norm = _packed.grad_norm_of(batches, controls["grad_scale"])
+            else:
+                norm = global_grad_norm(batches, controls["grad_scale"])
             if self._norm_group is not None:
                 norm = self._norm_group.combine(norm)
         else:

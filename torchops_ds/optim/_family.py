@@ -19,6 +19,12 @@ class Family:
     def rule_of(self, group: Group) -> Rule:
         return self.rules[0]
 
+    def common_rule(self, groups: list[Group]) -> Rule | None:
+        """None if the groups differ."""
+        rule = self.rule_of(groups[0])
+        alike = len(self.rules) == 1 or all([self.rule_of(group) is rule for group in groups])
+        return rule if alike else None
+
     def first_value(self, group: Group) -> float:
         """Of every element of a new state."""
         return 0.0

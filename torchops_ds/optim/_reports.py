@@ -10,7 +10,7 @@ from ._batch import Batch
 from ._skips import SkipWatch, count_if_skipped
 from ._values import Group
 
-_NOT_STEPPED = -1.0  # no rule reports a negative number
+NOT_STEPPED = -1.0  # no rule reports a negative number
 
 
 class Reports:
@@ -31,7 +31,7 @@ class Reports:
         count = sum(len(group["params"]) for group in groups)
         if self._for_each_param and (self.of_params is None or len(self.of_params) != count):
             old = self.grad_norm.new_empty(0) if self.of_params is None else self.of_params[:count]
-            self.of_params = torch.cat([old, old.new_full((count - len(old),), _NOT_STEPPED)])
+            self.of_params = torch.cat([old, old.new_full((count - len(old),), NOT_STEPPED)])
 
     def skipped_so_far(self) -> int:
         return 0 if self.skipped.is_meta else int(self.skipped)
@@ -44,12 +44,12 @@ class Reports:
 
     def of_stepped_params(self) -> list[float]:
         values = [] if self.of_params is None else self.of_params.tolist()
-        return [value for value in values if value != _NOT_STEPPED]
+        return [value for value in values if value != NOT_STEPPED]
 
 
 def write(of_params: torch.Tensor, batches: Sequence[Batch], rows: Sequence[torch.Tensor]) -> None:
     """Slice by slice: an index tensor would have to be sent to the device in every step."""
-    of_params.fill_(_NOT_STEPPED)
+    of_params.fill_(NOT_STEPPED)
     for batch, values in zip(batches, rows, strict=True):
         indices, start = batch.indices, 0
         ends = [len(indices)]

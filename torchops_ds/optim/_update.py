@@ -9,7 +9,7 @@ from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES
 from .._stores.memory import Part, Store
 from . import _encoding, _reports
-from ._batch import Batch, by_place
+from ._batch import Batch, by_place, controls_on
 
 Controls = dict[str, Any]
 """The op arguments that hold for a whole step: loss scaling and clipping."""
@@ -21,10 +21,7 @@ class OpCall:
     def __init__(self, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor) -> None:
         self._op, self._batch, self._sums = getattr(torch.ops.deepspeed, op).default, batch, sums
         self.needs_whole_members = batch.rule.measure_op is not None
-        self._options = {
-            name: batch.scalar(value) if isinstance(value, torch.Tensor) else value
-            for name, value in controls.items()
-        }
+        self._options = controls_on(batch.place.device, controls)
         self._options["maximize"] = bool(batch.group["maximize"])
         for declared in batch.rule.inputs:
             if declared.kind != "scalar":
@@ -74,12 +71,16 @@ class OpCall:
             return self._op(*arguments, **options)
 
 
+def _sums_over_ranks(batch: Batch) -> bool:
+    return batch.rule.measure_op is not None and batch.place.sharding is not None
+
+
 def update(
     store: Store, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
 ) -> None:
     """`reports` gets each parameter's, if the rule makes any."""
-    done = [b for b in batches if b.rule.measure_op is None or b.place.sharding is None]
-    sharded = [b for b in batches if not (b.rule.measure_op is None or b.place.sharding is None)]
+    sharded = [b for b in batches if _sums_over_ranks(b)]
+    done = [b for b in batches if not _sums_over_ranks(b)]
     results = store.run([OpCall(batch.rule.op, batch, controls) for batch in done])
     for place, members in by_place([batch.place for batch in sharded], sharded):
         assert place.sharding is not None

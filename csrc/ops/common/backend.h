@@ -14,10 +14,10 @@ class Backend {
  public:
   virtual ~Backend() = default;
 
-  // Runs the rule that `inputs` names. Moving the weights adds 1 to every Slot::step. `sums` has
-  // two entries for each slot, from kMeasure and for kFinish. `reports` has one, for a rule with
-  // two passes.
-  virtual void step(const Batch& batch, const StepInputs& inputs, Part part = Part::kWhole,
+  // Runs the rule that `groups` name. Moving the weights adds 1 to every Slot::step. `sums` has
+  // two entries for each Slot::number, from kMeasure and for kFinish. `reports` has one, for a rule
+  // with two passes.
+  virtual void step(const Batch& batch, GroupInputs groups, Part part = Part::kWhole,
                     Array sums = {}, Array reports = {}) = 0;
 
   // The L2 norm of all gradients together, divided by grad_scale.

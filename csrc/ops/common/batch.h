@@ -44,7 +44,9 @@ struct Slot {
   int64_t numel = 0;
   float* step = nullptr;  // steps taken so far; null where the call gives one step for all
   uint64_t rounding_key = 0;
-  int32_t walk = -1;  // index into Batch::walks, or -1 for plain arrays
+  int32_t walk = -1;   // index into Batch::walks, or -1 for plain arrays
+  int32_t group = 0;   // whose StepInputs it gets
+  int32_t number = 0;  // where its sums and its report go; it rises from slot to slot
   Format format;
 };
 

@@ -27,6 +27,11 @@ TORCHOPS_INLINE constexpr bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat64 || is_16_bit(dtype);
 }
 
+constexpr const char* float_name(DType dtype) {
+  if (is_16_bit(dtype)) return dtype == DType::kFloat16 ? "float16" : "bfloat16";
+  return dtype == DType::kFloat64 ? "float64" : "float32";
+}
+
 TORCHOPS_INLINE constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
   if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;

@@ -1,6 +1,7 @@
 // The valid values of scalar arguments. Python gets these through the bindings.
 #pragma once
 
+#include <cmath>
 #include <limits>
 
 namespace torchops {
@@ -10,6 +11,11 @@ struct Range {
   const char* text;
   double low, high;
   bool whole = false;
+
+  bool contains(double value) const {
+    if (std::isnan(value)) return std::isinf(low);
+    return low <= value && value <= high && (!whole || value == std::floor(value));
+  }
 };
 
 inline constexpr double kLargest = std::numeric_limits<double>::max();

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <cstdint>
+#include <span>
 
 #include "ops/common/batch.h"
 
@@ -85,5 +86,8 @@ struct StepInputs {
     return slot.step ? static_cast<double>(*slot.step) + 1 : step;
   }
 };
+
+// Those of each Slot::group. Only `inputs` and `maximize` differ among them.
+using GroupInputs = std::span<const StepInputs>;
 
 }  // namespace torchops

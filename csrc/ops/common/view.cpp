@@ -17,10 +17,7 @@ void refuse(const char* op, ArgumentName argument, const std::string& expected,
 }
 
 double checked(const char* op, ArgumentName argument, double value, Range range) {
-  const bool valid = std::isnan(value) ? range.low == -kInfinity
-                                       : range.low <= value && value <= range.high &&
-                                             (!range.whole || value == std::floor(value));
-  if (!valid) refuse(op, argument, range.text, number_text(value));
+  if (!range.contains(value)) refuse(op, argument, range.text, number_text(value));
   return value;
 }
 

@@ -34,9 +34,10 @@ inline std::vector<Chunk> cut_into_chunks(const Batch& batch) {
 }
 
 // One parallel region. Threads claim runs of chunks that get shorter towards the end: long runs
-// keep memory streaming, and short ones even out a thread that was held up.
+// keep memory streaming, and short ones even out a thread that was held up. Each thread has
+// its own copy of `work`.
 template <class Work>
-void for_each_chunk(Threads& threads, std::span<Chunk> chunks, const Work& work) {
+void for_each_chunk(Threads& threads, std::span<Chunk> chunks, Work work) {
   constexpr int64_t kElementsPerWorker = 16384;  // below this, waking a thread costs more
   int64_t elements = 0;
   for (const Chunk& chunk : chunks) elements += chunk.count;
@@ -48,10 +49,11 @@ void for_each_chunk(Threads& threads, std::span<Chunk> chunks, const Work& work)
   }
   std::atomic<size_t> next{0};
   threads.run(static_cast<int>(workers), [&] {
+    Work own = work;
     for (size_t first = next.load(); first < chunks.size(); first = next.load()) {
       const size_t claim = std::max<size_t>(1, (chunks.size() - first) / (4 * workers));
       if (!next.compare_exchange_weak(first, first + claim)) continue;
-      for (Chunk& chunk : chunks.subspan(first, claim)) work(chunk);
+      for (Chunk& chunk : chunks.subspan(first, claim)) own(chunk);
     }
   });
 }

@@ -8,19 +8,19 @@ namespace torchops::cpu {
 namespace {
 
 template <template <class> class Rule>
-void take_step(Threads& threads, const Batch& batch, const StepInputs& inputs) {
-  const Pass pass(batch, inputs);
-  if (pass.settings().skip) return;
+void take_step(Threads& threads, const Batch& batch, GroupInputs groups) {
+  const Pass pass(batch, groups);
+  if (pass.skips()) return;
   std::vector<Chunk> chunks = cut_into_chunks(batch);
-  for_each_chunk(threads, chunks, [&](Chunk& chunk) { pass.run<Rule>(chunk); });
+  for_each_chunk(threads, chunks, Pass::Runner<Rule>(pass));
   pass.advance_steps();
 }
 
 template <template <class> class Rule>
 double total(Threads& threads, const Batch& batch, const StepInputs& inputs) {
-  const Pass pass(batch, inputs);
+  const Pass pass(batch, {&inputs, 1});
   std::vector<Chunk> chunks = cut_into_chunks(batch);
-  for_each_chunk(threads, chunks, [&](Chunk& chunk) { pass.run<Rule>(chunk); });
+  for_each_chunk(threads, chunks, Pass::Runner<Rule>(pass));
   double sum = 0;
   for (const Chunk& chunk : chunks) sum += chunk.sums[0];
   return sum;
@@ -29,16 +29,18 @@ double total(Threads& threads, const Batch& batch, const StepInputs& inputs) {
 using TensorSums = std::vector<std::array<double, 2>>;
 
 template <class Rule>
-void take_two_passes(Threads& threads, const Batch& batch, const StepInputs& inputs, Part part,
+void take_two_passes(Threads& threads, const Batch& batch, GroupInputs groups, Part part,
                      Array given_sums, Array reports) {
-  const Pass pass(batch, inputs);
-  const bool skip = pass.settings().skip;
-  const auto report = [&](const auto& sums) {
-    return skip ? 1 : Rule::report(pass.settings(), sums[0], sums[1]);
+  const Pass pass(batch, groups);
+  const bool skip = pass.skips();
+  const auto report = [&](size_t slot, const auto& sums) {
+    return skip ? 1 : Rule::report(pass.settings(batch.slots[slot]), sums[0], sums[1]);
   };
   std::vector<Chunk> chunks;
   if (!skip) chunks = cut_into_chunks(batch);
   TensorSums sums(batch.slots.size());
+  Pass::Runner<Rule::template Measure> measure(pass);
+  Pass::Runner<Rule::template Update> update(pass);
 
   if (part == Part::kFinish) {
     for (size_t i = 0; i < 2 * sums.size(); ++i) sums[i / 2][i % 2] = given_sums.get(i);
@@ -47,9 +49,11 @@ void take_two_passes(Threads& threads, const Batch& batch, const StepInputs& inp
     const auto finishes_early = [&](const Chunk& chunk) {
       return part == Part::kWhole && chunk.count == batch.slots[chunk.slot].numel;
     };
-    for_each_chunk(threads, chunks, [&](Chunk& chunk) {
-      pass.run<Rule::template Measure>(chunk);
-      if (finishes_early(chunk)) pass.run<Rule::template Update>(chunk, report(chunk.sums));
+    for_each_chunk(threads, chunks, [&, measure, update](Chunk& chunk) mutable {
+      measure(chunk);
+      if (finishes_early(chunk)) {
+        update(chunk, report(chunk.slot, chunk.sums));
+      }
     });
     for (const Chunk& chunk : chunks) {
       sums[chunk.slot][0] += chunk.sums[0];
@@ -62,22 +66,24 @@ void take_two_passes(Threads& threads, const Batch& batch, const StepInputs& inp
     for (size_t i = 0; i < 2 * sums.size(); ++i) given_sums.set(i, sums[i / 2][i % 2]);
     return;
   }
-  for (size_t slot = 0; slot < sums.size(); ++slot) reports.set(slot, report(sums[slot]));
-  for_each_chunk(threads, chunks, [&](Chunk& chunk) {
-    pass.run<Rule::template Update>(chunk, report(sums[chunk.slot]));
+  for (size_t slot = 0; slot < sums.size(); ++slot) {
+    reports.set(batch.slots[slot].number, report(slot, sums[slot]));
+  }
+  for_each_chunk(threads, chunks, [&, update](Chunk& chunk) mutable {
+    update(chunk, report(chunk.slot, sums[chunk.slot]));
   });
   if (!skip) pass.advance_steps();
 }
 
 }  // namespace
 
-void CpuBackend::step(const Batch& batch, const StepInputs& inputs, Part part, Array sums,
+void CpuBackend::step(const Batch& batch, GroupInputs groups, Part part, Array sums,
                       Array reports) {
-  AllRules::with(inputs.rule, [&]<class Rule>() {
+  AllRules::with(groups[0].rule, [&]<class Rule>() {
     if constexpr (TwoPasses<Rule>) {
-      take_two_passes<Rule>(threads_, batch, inputs, part, sums, reports);
+      take_two_passes<Rule>(threads_, batch, groups, part, sums, reports);
     } else {
-      take_step<Rule::template Update>(threads_, batch, inputs);
+      take_step<Rule::template Update>(threads_, batch, groups);
     }
   });
 }

@@ -10,7 +10,7 @@ class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Threads& threads) : threads_(threads) {}
 
-  void step(const Batch& batch, const StepInputs& inputs, Part part = Part::kWhole, Array sums = {},
+  void step(const Batch& batch, GroupInputs groups, Part part = Part::kWhole, Array sums = {},
             Array reports = {}) override;
   void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override;
   bool passes_probe(const Batch& batch, const StepInputs& inputs) override;

@@ -1,6 +1,9 @@
 // Runs a rule over one chunk.
 #pragma once
 
+#include <optional>
+#include <tuple>
+
 #include "ops/common/element.h"
 #include "ops/common/step_inputs.h"
 #include "ops/cpu/chunks.h"
@@ -11,22 +14,44 @@ namespace torchops::cpu {
 // What stays the same for all chunks of a call.
 class Pass {
  public:
-  Pass(const Batch& batch, const StepInputs& inputs)
-      : batch_(batch), inputs_(inputs), settings_(inputs.resolve()), kernels_(kernels()) {}
-
-  const CallValues& settings() const { return settings_; }
-
-  // Adds the rule's sums to chunk.sums.
-  template <template <class> class Rule>
-  void run(Chunk& chunk, double report = 1) const {
-    const Slot& slot = batch_.slots[chunk.slot];
-    const TensorFacts facts{inputs_.step_of(slot), report};
-    if (slot.format.is_double()) {
-      run(Rule<double>(settings_, facts), slot, facts.step, chunk);
-    } else {
-      run(Rule<float>(settings_, facts), slot, facts.step, chunk);
-    }
+  Pass(const Batch& batch, GroupInputs groups)
+      : batch_(batch), groups_(groups), kernels_(kernels()) {
+    settings_.reserve(groups.size());
+    for (const StepInputs& inputs : groups) settings_.push_back(inputs.resolve());
   }
+
+  const CallValues& settings(const Slot& slot) const { return settings_[slot.group]; }
+
+  bool skips() const { return settings_[0].skip; }
+
+  // Runs chunks on one thread, and adds the rule's sums to theirs. Setting a rule up takes powers,
+  // which cost more than a small tensor does, so it is kept for the next chunk.
+  template <template <class> class Rule>
+  class Runner {
+   public:
+    explicit Runner(const Pass& pass) : pass_(pass) {}
+
+    void operator()(Chunk& chunk, double report = 1) {
+      const Slot& slot = pass_.batch_.slots[chunk.slot];
+      const TensorFacts facts{pass_.groups_[0].step_of(slot), report};
+      if (const std::tuple now{slot.group, facts.step, report}; now != made_for_) {
+        made_for_ = now;
+        in_float_.reset();
+        in_double_.reset();
+      }
+      const auto run = [&](auto& rule) {
+        if (!rule) rule.emplace(pass_.settings(slot), facts);
+        pass_.run(*rule, slot, facts.step, chunk);
+      };
+      slot.format.is_double() ? run(in_double_) : run(in_float_);
+    }
+
+   private:
+    const Pass& pass_;
+    std::tuple<int32_t, double, double> made_for_;
+    std::optional<Rule<float>> in_float_;
+    std::optional<Rule<double>> in_double_;
+  };
 
   void advance_steps() const {
     for (const Slot& slot : batch_.slots) {
@@ -60,14 +85,16 @@ class Pass {
       count = std::min(kTile, (begin < tail ? tail : end) - begin);
       Stage stage(slot, walk, begin, count);
       stage.gather(loaded_roles<Rule>(slot.format));
-      run_span(begin, count, [&](int role) { return stage.buffer(role); });
+      // Where no sum is taken, the padding may pass for elements, and that loop is faster.
+      const int64_t padded = Rule::kSums > 0 ? count : (count + kBlock - 1) / kBlock * kBlock;
+      run_span(begin, padded, [&](int role) { return stage.buffer(role); });
       stage.scatter(stored_roles<Rule>(slot.format));
     }
   }
 
   const Batch& batch_;
-  const StepInputs& inputs_;
-  const CallValues settings_;
+  const GroupInputs groups_;
+  std::vector<CallValues> settings_;
   const Kernels& kernels_;
 };
 

@@ -20,13 +20,17 @@ void copy_strided(char* to, int64_t to_step, const char* from, int64_t from_step
 
 void Stage::transfer(Role role, bool inward) {
   const int width = size_of(slot_.format.dtypes[role]);
+  if (!walk_) {
+    char *memory = slot_.data[role] + begin_ * width, *staged = buffers_[role];
+    std::memcpy(inward ? staged : memory, inward ? memory : staged, count_ * width);
+    return;
+  }
   const auto copy = width == 2 ? copy_strided<2> : width == 4 ? copy_strided<4> : copy_strided<8>;
-  const int64_t step = (walk_ ? walk_->strides[role][0] : 1) * width;
+  const int64_t step = walk_->strides[role][0] * width;
   for (int64_t done = 0, run; done < count_; done += run) {
     const int64_t index = begin_ + done;
-    run = count_ - done;
-    if (walk_) run = std::min(run, walk_->sizes[0] - index % walk_->sizes[0]);
-    char* memory = slot_.data[role] + (walk_ ? walk_->offset(role, index) : index) * width;
+    run = std::min(count_ - done, walk_->sizes[0] - index % walk_->sizes[0]);
+    char* memory = slot_.data[role] + walk_->offset(role, index) * width;
     char* staged = buffers_[role] + done * width;
     if (inward) {
       copy(staged, width, memory, step, run);

@@ -24,7 +24,8 @@ class Stage {
   const Slot& slot_;
   const Walk* walk_;
   int64_t begin_, count_;
-  alignas(64) char buffers_[kRoleCount][kTile * sizeof(double)];
+  // Not a power of two apart, or their starts would compete for one set of the cache.
+  alignas(64) char buffers_[kRoleCount][(kTile + kBlock) * sizeof(double)];
 };
 
 }  // namespace torchops::cpu

@@ -40,7 +40,7 @@ struct TensorSums {
   }
 
   TORCHOPS_INLINE void finish(int block, const Sums& total) const {
-    const int64_t row = 2 * int64_t{jobs[block].number};
+    const int64_t row = 2 * int64_t{jobs[block].slot.number};
     sums.set(row, total.first);
     sums.set(row + 1, total.second);
   }

@@ -11,31 +11,30 @@ namespace torchops::cuda {
 template <class Device>
 class GridBackend final : public Backend {
  public:
-  void step(const Batch& batch, const StepInputs& inputs, Part part, Array sums,
-            Array reports) override {
-    Launches<Device> launches(batch);
-    AllRules::with(inputs.rule, [&]<class Rule>() {
+  void step(const Batch& batch, GroupInputs groups, Part part, Array sums, Array reports) override {
+    Launches<Device> launches(batch, groups);
+    AllRules::with(groups[0].rule, [&]<class Rule>() {
       if constexpr (TwoPasses<Rule>) {
-        two_passes<Rule>(launches, inputs, part, sums, reports);
+        two_passes<Rule>(launches, batch.slots.back().number + 1, part, sums, reports);
       } else {
-        launches.pass(launches.template room_for<Rule::template Update>(), inputs);
+        launches.pass(launches.template room_for<Rule::template Update>());
       }
     });
   }
 
   void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override {
-    Launches<Device> launches(batch);
-    launches.global_norm(add_up<GradSquares>(launches, {.grad_scale = grad_scale}), grad_scale,
-                         norm);
+    const StepInputs inputs{.grad_scale = grad_scale};
+    Launches<Device> launches(batch, {&inputs, 1});
+    launches.global_norm(add_up<GradSquares>(launches), grad_scale, norm);
   }
 
   bool passes_probe(const Batch& batch, const StepInputs& inputs) override {
     double sum = 0;
     AllRules::with(inputs.rule, [&]<class Rule>() {
       if constexpr (Probes<Rule>) {
-        Launches<Device> launches(batch);
+        Launches<Device> launches(batch, {&inputs, 1});
         const Array total = launches.doubles(1);
-        launches.global_norm(add_up<Rule::template Measure>(launches, inputs), {1}, total);
+        launches.global_norm(add_up<Rule::template Measure>(launches), {1}, total);
         sum = launches.wait_and_read(total);
       }
     });
@@ -44,24 +43,24 @@ class GridBackend final : public Backend {
 
  private:
   template <class Rule>
-  static void two_passes(Launches<Device>& launches, const StepInputs& inputs, Part part,
-                         Array sums, Array reports) {
+  static void two_passes(Launches<Device>& launches, size_t numbers, Part part, Array sums,
+                         Array reports) {
     if (part == Part::kMeasure) {
-      return launches.tensor_sums(add_up<Rule::template Measure>(launches, inputs), sums);
+      return launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
     }
     const auto second = launches.template room_for<Rule::template Update>();
     if (part == Part::kWhole) {
-      sums = launches.doubles(2 * launches.tensors());
-      launches.tensor_sums(add_up<Rule::template Measure>(launches, inputs), sums);
+      sums = launches.doubles(2 * numbers);
+      launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
     }
-    launches.pass(second, inputs, Report<Rule>{sums, reports});
+    launches.pass(second, Report<Rule>{sums, reports});
   }
 
   // Runs a pass, and returns where it leaves the sums of its chunks.
   template <template <class> class Rule>
-  static const Sums* add_up(Launches<Device>& launches, const StepInputs& inputs) {
+  static const Sums* add_up(Launches<Device>& launches) {
     const auto room = launches.template room_for<Rule>();
-    launches.pass(room, inputs);
+    launches.pass(room);
     return room.chunk_sums;
   }
 };

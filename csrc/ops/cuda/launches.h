@@ -20,12 +20,13 @@ namespace torchops::cuda {
 template <class Device>
 class Launches {
  public:
-  explicit Launches(const Batch& batch)
+  Launches(const Batch& batch, GroupInputs groups)
       : plan_(batch),
         device_(batch.device_index),
         job_count_(static_cast<int>(plan_.jobs.size())),
-        jobs_(upload(plan_.jobs)),
-        walks_(upload(batch.walks)) {}
+        jobs_(upload<Job>(plan_.jobs)),
+        walks_(upload<Walk>(batch.walks)),
+        groups_(upload(groups)) {}
 
   // The memory of one pass.
   template <template <class> class Rule>
@@ -43,11 +44,9 @@ class Launches {
 
   Array doubles(size_t count) { return {scratch<double>(count), DType::kFloat64}; }
 
-  size_t tensors() const { return job_count_; }
-
   template <template <class> class Rule, class Reporter = NoReport>
-  void pass(Room<Rule> room, const StepInputs& inputs, Reporter report = {}) {
-    for_each(Prepare<Rule, Reporter>{jobs_, inputs, report, room.prepared}, job_count_);
+  void pass(Room<Rule> room, Reporter report = {}) {
+    for_each(Prepare<Rule, Reporter>{jobs_, groups_, report, room.prepared}, job_count_);
     pass_of_width<k16Bit>(room);
     pass_of_width<k32Bit>(room);
     pass_of_width<kMixed>(room);
@@ -71,7 +70,7 @@ class Launches {
   }
 
   template <class Item>
-  const Item* upload(const std::vector<Item>& items) {
+  const Item* upload(std::span<const Item> items) {
     static_assert(std::is_trivially_copyable_v<Item> && sizeof(Item) % sizeof(Word) == 0);
     const size_t words = items.size() * sizeof(Item) / sizeof(Word);
     Word* table = scratch<Word>(words);
@@ -124,6 +123,7 @@ class Launches {
   const int job_count_;
   const Job* const jobs_;
   const Walk* const walks_;
+  const StepInputs* const groups_;
 };
 
 }  // namespace torchops::cuda

@@ -40,14 +40,15 @@ struct Report {
 template <template <class> class Rule, class Reporter>
 struct Prepare {
   const Job* jobs;
-  StepInputs inputs;
+  const StepInputs* groups;
   Reporter report;
   Prepared<Rule>* prepared;
 
   TORCHOPS_INLINE void operator()(int64_t i) const {
     const Job& job = jobs[i];
+    const StepInputs& inputs = groups[job.slot.group];
     const CallValues settings = inputs.resolve();
-    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.number)};
+    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.slot.number)};
     prepared[i] = {Rule<float>(settings, facts), Rule<double>(settings, facts),
                    RandomStream(job.slot.rounding_key, facts.step), settings.skip};
     // The pass that moves the weights is the last of its step.

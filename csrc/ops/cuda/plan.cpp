@@ -32,7 +32,7 @@ Plan::Plan(const Batch& batch) {
         refuse("CUDA kernels", {"tensors"},
                "at most " + std::to_string(kMaxBlocks * kChunk) + " elements in one call", "more");
       }
-      jobs.push_back({slot, number, static_cast<int32_t>(chunks)});
+      jobs.push_back({slot, static_cast<int32_t>(chunks)});
       chunks += divide_up(slot.numel, kChunk);
     }
     first_chunks[width + 1] = static_cast<int32_t>(chunks);

@@ -27,7 +27,6 @@ TORCHOPS_INLINE constexpr int lanes_of(Width width) {
 // A slot with its place in the grid.
 struct Job {
   Slot slot;
-  int32_t number;       // of the slot in its batch
   int32_t first_chunk;  // an empty job shares it with the next
 };
 

@@ -24,10 +24,14 @@ enum Meaning : int {
   kGradNorm,
   kMaxGradNorm,
   kSums,
-  // Of _check_step_:
+  // Of _check_step_ and _packed_step_:
   kRuleNumber,
   kScalars,
   kHostState,  // states, counts and masters may be on the CPU, wherever the parameters are
+  kPacks,
+  kLayout,
+  kSettings,
+  kReports,
   kIgnored,
   kMeaningCount,
 };

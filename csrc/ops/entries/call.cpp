@@ -49,13 +49,17 @@ Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
   batch_.device_index = device_.index;
   batch_.slots.reserve(count);
   overlap_.reserve(count * (kRoleCount + 1));
-  size_t masters_used = 0;
-  for (size_t i = 0; i < count; ++i) add_slot(arguments, i, masters_used);
+  if (!arguments[kLayout]) add_from_lists(arguments);
 }
 
-Operand Call::operand(ArgumentName name, TensorHandle tensor, bool written, bool or_cpu) const {
-  Operand found = source_.describe(tensor, written);
-  found.view.argument = name;
+Operand Call::describe(const Argument& argument, size_t index, bool written) const {
+  Operand found = source_.describe(argument.tensors[index], written);
+  found.view.argument = argument.item(index);
+  return found;
+}
+
+void Call::expect_usable(const Operand& found, bool or_cpu) const {
+  const ArgumentName name = found.view.argument;
   if (found.odd_layout) refuse(op_, name, "a dense tensor", found.odd_layout);
   if (found.device != device_ && !(or_cpu && (found.device.is_cpu || lead_.tensors.empty()))) {
     refuse(op_, name, "device " + device_.text() + " (like " + lead_.item(0).text() + ")",
@@ -67,20 +71,19 @@ Operand Call::operand(ArgumentName name, TensorHandle tensor, bool written, bool
     refuse(op_, name, "a storage of " + std::to_string(needed) + " bytes",
            std::to_string(found.storage_bytes));
   }
-  return found;
 }
 
-Operand Call::floating(ArgumentName name, TensorHandle tensor, bool written, bool or_cpu) {
-  const Operand found = operand(name, tensor, written, or_cpu);
+void Call::add_floating(const Operand& found, bool written, bool or_cpu) {
+  expect_usable(found, or_cpu);
   if (!is_floating(found.view.dtype)) {
-    refuse(op_, name, "float32, bfloat16, float16 or float64", found.dtype_name);
+    refuse(op_, found.view.argument, "float32, bfloat16, float16 or float64", found.dtype_name);
   }
   overlap_.add(found.view, written);
-  return found;
 }
 
-Operand Call::companion(const View& lead, ArgumentName name, TensorHandle tensor, Role role) {
-  const Operand found = floating(name, tensor, role != kGrad, role != kGrad && host_state_);
+void Call::add_companion(const View& lead, const Operand& found, Role role) {
+  add_floating(found, role != kGrad, role != kGrad && host_state_);
+  const ArgumentName name = found.view.argument;
   const bool wide = lead.dtype == DType::kFloat64;
   if ((found.view.dtype == DType::kFloat64) != wide) {
     const std::string dtypes = wide ? "float64" : "float32, bfloat16 or float16";
@@ -93,11 +96,11 @@ Operand Call::companion(const View& lead, ArgumentName name, TensorHandle tensor
   if (role == kWeight && found.view.dtype != DType::kFloat32) {
     refuse(op_, name, "float32", found.dtype_name);
   }
-  return found;
 }
 
-float* Call::step_count(ArgumentName name, TensorHandle tensor, bool stochastic) {
-  const Operand found = operand(name, tensor, true, host_state_);
+float* Call::step_count(const Operand& found, bool stochastic) {
+  expect_usable(found, host_state_);
+  const ArgumentName name = found.view.argument;
   if (found.view.dtype != DType::kFloat32) refuse(op_, name, "float32", found.dtype_name);
   expect_one_element(op_, found.view);
   overlap_.add(found.view, true);
@@ -111,58 +114,95 @@ float* Call::step_count(ArgumentName name, TensorHandle tensor, bool stochastic)
   return count;
 }
 
-void Call::add_slot(const Arguments& arguments, size_t i, size_t& masters_used) {
-  Slot slot;
-  View views[kRoleCount];
-  SlotViews present{};
+void Call::add_from_lists(const Arguments& arguments) {
+  Operand operands[kCopies + 1];
+  size_t masters_used = 0;
+  for (size_t i = 0; i < lead_.tensors.size(); ++i) {
+    const auto item = [&](int meaning, size_t index) -> const Operand* {
+      if (!arguments[meaning]) return nullptr;
+      return &(operands[meaning] = describe(arguments[meaning], index, meaning != kGrads));
+    };
+    Member member{.param = item(kParams, i),
+                  .grad = item(kGrads, i),
+                  .copy = item(kCopies, i),
+                  .step = item(kSteps, i),
+                  .number = static_cast<int32_t>(i)};
+    for (int state = 0; state < kMaxStates; ++state) {
+      member.states[state] = item(kFirstState + state, i);
+    }
+    if (arguments[kMasters] && is_16_bit(member.param->view.dtype)) {
+      member.master = item(kMasters, masters_used++);
+    }
+    if (arguments[kRoundingKeys]) member.rounding_key = arguments[kRoundingKeys].integers[i];
+    add(member);
+  }
+}
+
+void Call::add(const Member& member) {
+  Slot slot{.group = member.group, .number = member.number};
+  SlotViews views{};
   const auto place = [&](Role role, const View& view) {
-    views[role] = view;
-    present[role] = &views[role];
+    views[role] = &view;
     slot.data[role] = view.data;
     slot.format.dtypes[role] = view.dtype;
   };
 
-  const View lead = floating(lead_.item(i), lead_.tensors[i], bool(arguments[kParams]), false).view;
-  const auto take = [&](Role role, const Argument& list, size_t index) {
-    if (list) place(role, companion(lead, list.item(index), list.tensors[index], role).view);
+  const Operand& first = member.param ? *member.param : *member.grad;
+  add_floating(first, member.param != nullptr, false);
+  const View& lead = first.view;
+  const auto take = [&](Role role, const Operand* found) {
+    if (!found) return;
+    add_companion(lead, *found, role);
+    place(role, found->view);
   };
-  if (arguments[kParams]) {
-    place(kWeight, lead);
-    take(kGrad, arguments[kGrads], i);
-  } else {
-    place(kGrad, lead);
-  }
-  for (int state = 0; state < kMaxStates; ++state) {
-    take(Role(kState0 + state), arguments[kFirstState + state], i);
-  }
+  place(member.param ? kWeight : kGrad, lead);
+  if (member.param) take(kGrad, member.grad);
+  for (int state = 0; state < kMaxStates; ++state)
+    take(Role(kState0 + state), member.states[state]);
 
-  if (arguments[kMasters] && is_16_bit(lead.dtype)) {
+  if (member.master) {
     place(kCopy, lead);
-    take(kWeight, arguments[kMasters], masters_used++);
+    take(kWeight, member.master);
     slot.format.has_master = true;
-  } else if (const Argument& copies = arguments[kCopies]) {
-    if (operand(copies.item(i), copies.tensors[i], false, true).view.numel > 0) {
-      take(kCopy, copies, i);
-    }
+  } else if (member.copy) {
+    expect_usable(*member.copy, true);
+    if (member.copy->view.numel > 0) take(kCopy, member.copy);
   }
 
-  if (arguments[kRoundingKeys]) {
-    slot.format.stochastic = true;
-    slot.rounding_key = static_cast<uint64_t>(arguments[kRoundingKeys].integers[i]);
-  }
-  if (const Argument& steps = arguments[kSteps]) {
-    slot.step = step_count(steps.item(i), steps.tensors[i], slot.format.stochastic);
-  }
+  slot.format.stochastic = member.rounding_key.has_value();
+  slot.rounding_key = member.rounding_key.value_or(0);
+  if (member.step) slot.step = step_count(*member.step, slot.format.stochastic);
   slot.numel = lead.numel;
-  if (const auto walk = plan_walk(op_, lead, present)) {
+  if (const auto walk = plan_walk(op_, lead, views)) {
     slot.walk = static_cast<int32_t>(batch_.walks.size());
     batch_.walks.push_back(*walk);
   }
   batch_.slots.push_back(slot);
 }
 
+Operand Call::buffer(const Argument& argument, size_t index) const {
+  const Operand found = describe(argument, index, true);
+  expect_usable(found, false);
+  if (!found.view.contiguous) {
+    refuse(op_, found.view.argument, "a contiguous tensor", "another");
+  }
+  return found;
+}
+
+Array Call::reports(const Argument& argument) {
+  const View view = buffer(argument, 0).view;
+  const int64_t needed = empty() ? 0 : batch_.slots.back().number + 1;
+  if (view.dtype != DType::kFloat32 || view.numel < needed) {
+    refuse(op_, view.argument, std::to_string(needed) + " or more values in float32",
+           "shape " + shape_text(view.sizes()));
+  }
+  overlap_.add(view, true);
+  return {view.data, view.dtype};
+}
+
 Scalar Call::read_scalar(const char* name, TensorHandle tensor, Range range, bool integers) {
-  const Operand found = operand({name}, tensor, false, true);
+  const Operand found = describe({name, {tensor}}, 0, false);
+  expect_usable(found, true);
   const DType dtype = found.view.dtype;
   const bool real = dtype == DType::kFloat32 || dtype == DType::kFloat64;
   const bool integer = !is_floating(dtype) && dtype != DType::kOther;
@@ -195,11 +235,11 @@ Scalar Call::flag(const Argument& argument) {
 }
 
 Array Call::sums(const Argument& argument) {
-  const Operand found = operand({argument.name}, argument.tensors[0], false, empty());
+  const Operand found = describe(argument, 0, false);
+  expect_usable(found, empty());
   const View& view = found.view;
   if (view.dtype != sum_dtype()) {
-    refuse(op_, view.argument, sum_dtype() == DType::kFloat64 ? "float64" : "float32",
-           found.dtype_name);
+    refuse(op_, view.argument, float_name(sum_dtype()), found.dtype_name);
   }
   const int64_t shape[] = {size(), 2};
   if (!std::ranges::equal(view.sizes(), shape) || (view.numel > 0 && !view.contiguous)) {

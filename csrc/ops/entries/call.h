@@ -1,6 +1,7 @@
 // Turns the tensors of one op call into a Batch, checking each on the way.
 #pragma once
 
+#include <optional>
 #include <vector>
 
 #include "ops/common/overlap.h"
@@ -9,9 +10,28 @@
 
 namespace torchops {
 
+// What belongs to one parameter, named but not yet checked. Null is absent.
+struct Member {
+  const Operand *param = nullptr, *grad = nullptr, *states[kMaxStates] = {};
+  const Operand *master = nullptr, *copy = nullptr, *step = nullptr;
+  std::optional<uint64_t> rounding_key;
+  int32_t group = 0, number = 0;
+};
+
 class Call {
  public:
+  // Adds the members that the lists describe, unless there is a layout to do that.
   Call(const char* op, const Arguments& arguments, TensorSource& source);
+
+  void add(const Member& member);
+
+  Operand describe(const Argument& argument, size_t index, bool written) const;
+
+  // A contiguous tensor on the batch's device. The caller sees to what overlaps it.
+  Operand buffer(const Argument& argument, size_t index) const;
+
+  // A float32 vector that is written, with room for each Slot::number.
+  Array reports(const Argument& argument);
 
   const char* op() const { return op_; }
   Device device() const { return device_; }
@@ -37,12 +57,12 @@ class Call {
   const Batch& batch() const { return batch_; }
 
  private:
-  Operand operand(ArgumentName name, TensorHandle tensor, bool written, bool or_cpu) const;
-  Operand floating(ArgumentName name, TensorHandle tensor, bool written, bool or_cpu);
-  Operand companion(const View& lead, ArgumentName name, TensorHandle tensor, Role role);
-  float* step_count(ArgumentName name, TensorHandle tensor, bool stochastic);
+  void expect_usable(const Operand& found, bool or_cpu) const;
+  void add_floating(const Operand& found, bool written, bool or_cpu);
+  void add_companion(const View& lead, const Operand& found, Role role);
+  float* step_count(const Operand& found, bool stochastic);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
-  void add_slot(const Arguments& arguments, size_t i, size_t& masters_used);
+  void add_from_lists(const Arguments& arguments);
 
   const char* op_;
   TensorSource& source_;

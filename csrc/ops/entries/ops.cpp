@@ -14,6 +14,15 @@ constexpr const char* kCheckSchema =
     "Tensor[]? state0=None, Tensor[]? state1=None, Tensor[]? state2=None, "
     "bool host_state=False) -> ()";
 
+// See Note [The packed step].
+constexpr const char* kPackedStepSchema =
+    "_packed_step_(int rule, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] packs, "
+    "Tensor layout, Tensor settings, Tensor[] scalars, Tensor(c!)? reports=None, *, "
+    "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
+    "float max_grad_norm=0.) -> ()";
+constexpr const char* kPackedNormSchema =
+    "_packed_grad_norm(Tensor[] grads, Tensor layout, *, Tensor? grad_scale=None) -> Tensor";
+
 Meaning meaning_of(const std::string& name, int rule) {
   static const std::map<std::string, int> shared = {
       {"params", kParams},         {"grads", kGrads},
@@ -26,6 +35,8 @@ Meaning meaning_of(const std::string& name, int rule) {
       {"grad_norm", kGradNorm},    {"squared_norms", kSums},
       {"rule", kRuleNumber},       {"scalars", kScalars},
       {"host_state", kHostState},  {"gate", kIgnored},
+      {"packs", kPacks},           {"layout", kLayout},
+      {"settings", kSettings},     {"reports", kReports},
       {"chunk_size", kIgnored}};
   if (rule >= 0) {
     if (const int input = declaration(rule).find(name); input >= 0) {
@@ -88,6 +99,8 @@ std::vector<Op> all_ops() {
   ops.emplace_back("grad_norm(Tensor[] grads, *, Tensor? grad_scale=None) -> Tensor", -1,
                    Action::kNorm);
   ops.emplace_back(kCheckSchema, -1, Action::kCheck);
+  ops.emplace_back(kPackedStepSchema, -1, Action::kPackedStep);
+  ops.emplace_back(kPackedNormSchema, -1, Action::kNorm);
   return ops;
 }
 

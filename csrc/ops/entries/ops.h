@@ -15,7 +15,7 @@
 
 namespace torchops {
 
-enum class Action { kStep, kMeasure, kFinish, kNorm, kCheck };
+enum class Action { kStep, kMeasure, kFinish, kNorm, kCheck, kPackedStep };
 
 struct Parameter {
   enum Type { kTensor, kTensors, kFloat, kInteger, kBool, kIntegers };
@@ -42,11 +42,11 @@ struct Op {
      Check own_check = nullptr);
 };
 
-// Those that the rules declare, then DeepSpeed's, then grad_norm and _check_step_.
+// Those that the rules declare, then DeepSpeed's, then those of no one rule.
 const std::vector<Op>& optimizer_ops();
 const Op& op_named(const std::string& name);
 
-inline constexpr int kMaxOps = 3 * kRuleCount + 8;
+inline constexpr int kMaxOps = 3 * kRuleCount + 10;
 
 // "exp_avgs" for "exp_avg".
 const char* state_list_name(int rule, int state);
@@ -56,8 +56,8 @@ std::vector<Op> ops_in_deepspeeds_order();
 // A call whose arguments have passed every check that needs no pass over their values.
 struct CheckedCall {
   Call call;
-  StepInputs inputs;
-  Array sums;
+  std::vector<StepInputs> groups;
+  Array sums, reports;
 
   // May rearrange `arguments`, which must outlive it.
   CheckedCall(const Op& op, Arguments& arguments, TensorSource& source);

@@ -56,22 +56,28 @@ struct Output {
       : tensor(allocate_tensor(
             shape,
             dtype == DType::kFloat64 ? aoti_torch_dtype_float64() : aoti_torch_dtype_float32(),
-            call.empty() ? aoti_torch_device_type_cpu() : call.device().type, call.device().index)),
+            call.device().is_cpu ? aoti_torch_device_type_cpu() : call.device().type,
+            call.device().index)),
         array{tensor.mutable_data_ptr(), dtype} {}
 };
 
 std::optional<Tensor> act(const Op& op, const CheckedCall& checked) {
-  const auto& [call, inputs, sums] = checked;
-  const auto step = [&, &call = call, &inputs = inputs](Part part, Array sums, Array reports) {
-    if (!call.empty()) backend().step(call.batch(), inputs, part, sums, reports);
+  const auto& [call, groups, sums, given_reports] = checked;
+  const auto step = [&, &call = call, &groups = groups](Part part, Array sums, Array reports) {
+    if (!call.empty()) backend().step(call.batch(), groups, part, sums, reports);
   };
   if (op.action == Action::kCheck) return std::nullopt;
+  if (op.action == Action::kPackedStep) {
+    step(Part::kWhole, {}, given_reports);
+    return std::nullopt;
+  }
   if (op.action == Action::kNorm) {
     const Output norm(call, {}, call.sum_dtype());
     if (call.empty()) {
+      if (!call.device().is_cpu) refuse(call.op(), {"layout"}, "a row with a gradient", "none");
       norm.array.set(0, 0);
     } else {
-      backend().grad_norm(call.batch(), inputs.grad_scale, norm.array);
+      backend().grad_norm(call.batch(), groups[0].grad_scale, norm.array);
     }
     return norm.tensor;
   }
@@ -85,7 +91,7 @@ std::optional<Tensor> act(const Op& op, const CheckedCall& checked) {
     step(op.action == Action::kFinish ? Part::kFinish : Part::kWhole, sums, reports.array);
     return reports.tensor;
   }
-  if (!call.empty() && !backend().passes_probe(call.batch(), inputs)) {
+  if (!call.empty() && !backend().passes_probe(call.batch(), groups[0])) {
     refuse(call.op(), {"grad, param and moments"},
            "finite values (a step that met inf or NaN cannot be undone)", "inf or NaN");
   }

@@ -92,7 +92,7 @@ void serve(Control& control, PinnedThreads& threads, const std::array<Groups, 2>
           if (position >= 0) inputs.inputs[position] = {value};
         }
         const Batch& batch = plans[command.slot][group].batch();
-        if (!batch.slots.empty()) backend.step(batch, inputs);
+        if (!batch.slots.empty()) backend.step(batch, {&inputs, 1});
       }
     }
   } catch (const std::exception& error) {

@@ -86,7 +86,7 @@ py::list ops() {
     for (const Parameter& parameter : op.parameters) {
       meanings[parameter.name.c_str()] = (parameter.inverted ? "!" : "") + parameter.meaning_name;
     }
-    const char* actions[] = {"step", "measure", "finish", "norm", "check"};
+    const char* actions[] = {"step", "measure", "finish", "norm", "check", "packed"};
     all.append(py::make_tuple(op.name, op.schema, op.rule, actions[int(op.action)], meanings));
   }
   return all;

@@ -1,0 +1,374 @@
+// Walks an optimizer's groups and state for the arguments of `_packed_step_`. It refuses nothing:
+// whatever is unusual is left to the list ops, and to the checks in Python that come with them.
+// See Note [The packed step].
+#undef TORCH_TARGET_VERSION  // DLPack is a stable ABI of its own, but torch's copy is fenced off
+#include <ATen/dlpack.h>
+
+#include <algorithm>
+#include <cmath>
+#include <optional>
+#include <vector>
+
+#include "ops/common/rules.h"
+#include "ops/entries/layout.h"
+#include "registration/python/bindings.h"
+
+namespace torchops {
+namespace {
+
+namespace py = pybind11;
+
+struct Unusual {};
+struct LacksState {};
+
+void require(bool usual) {
+  if (usual) return;
+  PyErr_Clear();
+  throw Unusual{};
+}
+
+py::str interned(std::string_view text) {
+  return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(std::string(text).c_str()));
+}
+
+bool operator==(DLDevice a, DLDevice b) {
+  return a.device_type == b.device_type && a.device_id == b.device_id;
+}
+
+// A tensor's metadata, which lasts until Python code runs.
+struct Seen : DLTensor {
+  uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
+
+  DType type() const {
+    if (dtype.code == kDLBfloat) return DType::kBFloat16;
+    if (dtype.code != kDLFloat) return DType::kOther;
+    return dtype.bits == 32   ? DType::kFloat32
+           : dtype.bits == 16 ? DType::kFloat16
+                              : DType::kFloat64;
+  }
+
+  int64_t numel() const {
+    int64_t count = 1;
+    for (int d = 0; d < ndim; ++d) count *= shape[d];
+    return count;
+  }
+
+  bool is_laid_out_like(const Seen& other) const {
+    if (ndim != other.ndim) return false;
+    for (int d = 0; d < ndim; ++d) {
+      if (shape[d] != other.shape[d] || (shape[d] > 1 && strides[d] != other.strides[d])) {
+        return false;
+      }
+    }
+    return true;
+  }
+
+  bool is_contiguous() const {
+    int64_t count = 1;
+    for (int d = ndim - 1; d >= 0; count *= shape[d--]) {
+      if (shape[d] > 1 && strides[d] != count) return false;
+    }
+    return true;
+  }
+};
+
+// Looks at plain tensors, through the C interface that torch offers for DLPack.
+class Inspector {
+ public:
+  Inspector() {
+    const py::module_ torch = py::module_::import("torch");
+    tensor_ = torch.attr("Tensor");
+    parameter_ = torch.attr("nn").attr("Parameter");
+    api_ = py::capsule(tensor_.attr("__dlpack_c_exchange_api__"));
+    if (api_->header.version.major != DLPACK_MAJOR_VERSION) api_ = nullptr;
+  }
+
+  bool is_plain(py::handle object) const {
+    const py::handle type = py::type::handle_of(object);
+    return type.is(tensor_) || type.is(parameter_);
+  }
+
+  std::optional<Seen> try_look(py::handle tensor) const {
+    Seen seen;
+    if (!api_ || !is_plain(tensor)) return std::nullopt;
+    if (api_->dltensor_from_py_object_no_sync(tensor.ptr(), &seen) == 0) return seen;
+    PyErr_Clear();
+    return std::nullopt;
+  }
+
+  Seen look(py::handle tensor) const {
+    const std::optional<Seen> seen = try_look(tensor);
+    require(seen.has_value());
+    return *seen;
+  }
+
+ private:
+  py::object tensor_, parameter_;
+  const DLPackExchangeAPI* api_;
+};
+
+// Finds the buffer that an array lies in, and lists those that were needed.
+class PackFinder {
+ public:
+  PackFinder(const Inspector& inspector, const py::list& packs) {
+    for (const py::handle pack : packs) {
+      const Seen seen = inspector.look(pack);
+      known_.push_back({seen.address(), seen.address() + seen.numel(), pack});
+    }
+    std::ranges::sort(known_, {}, &Known::begin);
+  }
+
+  // An array that the user has put in the state is a buffer of its own.
+  PackedArray place(py::handle tensor, const Seen& array) {
+    const auto dtype = static_cast<int32_t>(array.type());
+    require(is_floating(array.type()));
+    const auto next = std::ranges::upper_bound(known_, array.address(), {}, &Known::begin);
+    if (next == known_.begin() || array.address() >= next[-1].end) {
+      require(array.is_contiguous());
+      return {add(tensor), dtype, 0};
+    }
+    Known& pack = next[-1];
+    if (pack.index < 0) pack.index = add(pack.tensor);
+    return {pack.index, dtype, static_cast<int64_t>(array.address() - pack.begin)};
+  }
+
+  py::list needed;
+
+ private:
+  struct Known {
+    uintptr_t begin, end;
+    py::handle tensor;
+    int32_t index = -1;
+  };
+
+  int32_t add(py::handle tensor) {
+    needed.append(tensor);
+    return static_cast<int32_t>(needed.size()) - 1;
+  }
+
+  std::vector<Known> known_;
+};
+
+// Hashing a tensor runs Python, and the entries are mostly in the order of the parameters.
+class StateCursor {
+ public:
+  explicit StateCursor(py::handle states) : states_(states) { require(PyDict_Check(states.ptr())); }
+
+  // Null if the entry is not the next one.
+  py::object pass(py::handle param) {
+    PyObject *key, *entry;
+    Py_ssize_t next = position_;
+    if (!PyDict_Next(states_.ptr(), &next, &key, &entry) || key != param.ptr()) return {};
+    position_ = next;
+    return py::reinterpret_borrow<py::object>(entry);
+  }
+
+ private:
+  py::handle states_;
+  Py_ssize_t position_ = 0;
+};
+
+// Null if it is missing.
+py::object entry_of(py::handle dict, py::handle key) {
+  PyObject* value = PyDict_GetItemWithError(dict.ptr(), key.ptr());
+  if (!value && PyErr_Occurred()) throw py::error_already_set();
+  return py::reinterpret_borrow<py::object>(value);
+}
+
+py::object option(py::handle group, py::handle key) {
+  py::object value = entry_of(group, key);
+  require(bool(value));
+  return value;
+}
+
+double number(py::handle value, Range range) {
+  require(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()));
+  const double found = PyFloat_AsDouble(value.ptr());
+  require(range.contains(found) && !(found == -1 && PyErr_Occurred()));
+  return found;
+}
+
+bool is_on(py::handle group, py::handle key) { return number(option(group, key), kSwitch) != 0; }
+
+template <class Row>
+py::bytearray as_bytes(const std::vector<Row>& rows) {
+  return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
+}
+
+// One for each rule, as it keeps the rule's names as Python strings.
+class Gatherer {
+ public:
+  explicit Gatherer(int rule) : declared_(declaration(rule)) {
+    for (const Input& input : std::span(declared_.inputs, declared_.input_count())) {
+      const std::string_view key = input.key ? input.key : input.name;
+      const size_t bracket = key.find('[');
+      keys_.push_back(
+          {interned(key.substr(0, bracket)), bracket == key.npos ? -1 : key[bracket + 1] - '0'});
+    }
+    for (int i = 0; i < declared_.state_count(); ++i)
+      states_.push_back(interned(declared_.states[i]));
+  }
+
+  // See _C.pyi.
+  py::object gather(py::handle groups, py::handle states, const py::list& packs,
+                    bool everyone) const {
+    try {
+      return walk(groups, states, packs, everyone);
+    } catch (const Unusual&) {
+      return py::none();
+    } catch (const LacksState&) {
+      return py::bool_(false);
+    }
+  }
+
+ private:
+  struct Key {
+    py::str name;
+    int position;  // within a pair, or -1
+  };
+
+  struct GroupOptions {
+    py::object params;
+    bool has_masters;
+    std::optional<uint64_t> rounding_seed;
+  };
+
+  py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
+                  bool everyone) const {
+    require(PyList_CheckExact(groups.ptr()));
+    std::vector<PackedSettings> settings;
+    std::vector<GroupOptions> options;
+    py::list scalars, params, grads;
+    std::optional<double> max_grad_norm;
+    for (const py::handle group : groups) {
+      require(PyDict_CheckExact(group.ptr()));
+      settings.push_back(read_settings(group, scalars));
+      options.push_back(read_options(group));
+      const py::object given = option(group, max_grad_norm_);
+      const double limit = given.is_none() ? 0 : number(given, kBound);
+      require(limit == max_grad_norm.value_or(limit));
+      max_grad_norm = limit;
+    }
+
+    PackFinder packs(inspector_, all_packs);
+    StateCursor cursor(states);
+    std::vector<PackedRow> layout;
+    std::optional<DLDevice> device;
+    bool any_grad = false;
+    for (int32_t group = 0, number = 0; group < std::ssize(options); ++group) {
+      for (const py::handle param : options[group].params) {
+        PackedRow row{.number = number++};
+        py::object state = cursor.pass(param);
+        const py::object grad = param.attr(grad_);
+        if (grad.is_none() && !everyone) continue;
+        if (!grad.is_none() && !state) state = entry_of(states, param);
+        const std::optional<Seen> seen = inspector_.try_look(param);
+        const bool fit = seen && is_floating(seen->type());
+        if (!fit && grad.is_none()) continue;
+        require(fit && seen->device == device.value_or(seen->device));
+        require(seen->device.device_type == kDLCPU || seen->device.device_type == kDLCUDA);
+        device = seen->device;
+        if (!grad.is_none()) {
+          require(inspector_.is_plain(grad));
+          any_grad = true;
+          row.group = group;
+          place_state(row, *seen, state, options[group], packs);
+        }
+        params.append(param);
+        grads.append(grad);
+        layout.push_back(row);
+      }
+    }
+    require(any_grad);
+    for (const py::handle scalar : scalars) {
+      const DLDevice where = inspector_.look(scalar).device;
+      require(where == *device || where.device_type == kDLCPU);
+    }
+    return py::make_tuple(params, grads, packs.needed, as_bytes(layout), as_bytes(settings),
+                          scalars);
+  }
+
+  PackedSettings read_settings(py::handle group, py::list& scalars) const {
+    PackedSettings settings{.maximize = double(is_on(group, maximize_))};
+    for (size_t i = 0; i < keys_.size(); ++i) {
+      py::object value = option(group, keys_[i].name);
+      if (keys_[i].position >= 0) {
+        require((PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) && py::len(value) == 2);
+        value = py::reinterpret_borrow<py::object>(
+            PySequence_Fast_GET_ITEM(value.ptr(), keys_[i].position));
+      }
+      if (declared_.inputs[i].kind == Input::kScalar && inspector_.is_plain(value)) {
+        const Seen seen = inspector_.look(value);
+        require(seen.numel() == 1 && is_floating(seen.type()) && !is_16_bit(seen.type()));
+        scalars.append(value);
+        settings.inputs[i] = NAN;
+      } else {
+        settings.inputs[i] = number(value, declared_.inputs[i].range);
+      }
+    }
+    return settings;
+  }
+
+  GroupOptions read_options(py::handle group) const {
+    GroupOptions options{option(group, params_), is_on(group, master_weights_)};
+    const py::object seed = option(group, rounding_seed_);
+    require(PyList_CheckExact(options.params.ptr()) && PyLong_Check(seed.ptr()));
+    if (is_on(group, stochastic_rounding_)) {
+      options.rounding_seed = PyLong_AsUnsignedLongLongMask(seed.ptr());
+    }
+    return options;
+  }
+
+  void place_state(PackedRow& row, const Seen& param, py::handle state, const GroupOptions& options,
+                   PackFinder& packs) const {
+    if (!state) throw LacksState{};
+    require(PyDict_CheckExact(state.ptr()));
+    const auto place = [&](py::handle name) {
+      const py::object tensor = entry_of(state, name);
+      if (!tensor || tensor.is_none()) throw LacksState{};
+      const Seen array = inspector_.look(tensor);
+      require(array.device == param.device);
+      require(name.is(step_) ? array.numel() == 1 : array.is_laid_out_like(param));
+      return packs.place(tensor, array);
+    };
+    row.step = place(step_);
+    for (size_t i = 0; i < states_.size(); ++i) row.states[i] = place(states_[i]);
+    if (options.has_masters && is_16_bit(param.type())) row.master = place(master_param_);
+    if (options.rounding_seed) {  // as rounding_key in torchops_ds/optim/_encoding.py
+      row.rounding_key = (*options.rounding_seed * 1'000'003 + row.number) % (1u << 31) << 32;
+    }
+  }
+
+  const Declaration& declared_;
+  const Inspector inspector_;
+  std::vector<Key> keys_;
+  std::vector<py::str> states_;
+  const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),
+                master_param_ = interned("master_param"), maximize_ = interned("maximize"),
+                max_grad_norm_ = interned("max_grad_norm"),
+                master_weights_ = interned("master_weights"),
+                stochastic_rounding_ = interned("stochastic_rounding"),
+                rounding_seed_ = interned("rounding_seed");
+};
+
+// A class whose `value` is `self.compute()`. Dynamo would trace a property, but it takes an
+// attribute of a C type for plain data, which it reads anew in each call.
+py::object computed_type() {
+  static PyGetSetDef attributes[] = {
+      {"value",
+       [](PyObject* self, void*) { return PyObject_CallMethod(self, "compute", nullptr); }},
+      {}};
+  static PyType_Slot slots[] = {{Py_tp_getset, attributes}, {}};
+  static PyType_Spec spec{"torchops_ds._C.Computed", sizeof(PyObject), 0,
+                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
+  return py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
+}
+
+}  // namespace
+
+void bind_gather(py::module_& module) {
+  py::class_<Gatherer>(module, "Gatherer").def(py::init<int>()).def("gather", &Gatherer::gather);
+  module.attr("Computed") = computed_type();
+}
+
+}  // namespace torchops
