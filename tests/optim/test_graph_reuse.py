@@ -145,7 +145,8 @@ def drop_a_gradient_first(optimizer):
 
 def scale_gradients_first(optimizer):
     for param in params_of(optimizer):
-        param.grad.mul_(0.5)
+        if param.grad is not None:
+            param.grad.mul_(0.5)
     optimizer.step()
 
 
@@ -195,10 +196,10 @@ def test_what_a_function_does_around_the_step_counts(device, function, sets_chan
 
 def test_loads_take_no_graph_with_backward_in_it(device):
     def run(prepare):
-        optimizer = build(FusedAdam, "float32", device)
+        optimizer, params = experts(FusedAdam, device)
 
         def training_step():
-            sum(param.sum() for param in params_of(optimizer)).backward()
+            sum(param.sum() for param in params).backward()
             optimizer.step()
             optimizer.zero_grad()
 

@@ -35,6 +35,7 @@ class TensorSource {
   virtual ~TensorSource() = default;
 
   virtual Operand describe(TensorHandle tensor, bool written) = 0;
+  virtual void will_describe(TensorHandle) {}  // see Note [Fetching ahead]
   virtual DType dtype_of(TensorHandle tensor) = 0;
 
   // A one-element tensor on another device of its type. It lasts as long as the source.

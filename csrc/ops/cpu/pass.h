@@ -5,6 +5,7 @@
 #include <tuple>
 
 #include "ops/common/element.h"
+#include "ops/common/prefetch.h"
 #include "ops/common/step_inputs.h"
 #include "ops/cpu/chunks.h"
 #include "ops/cpu/stage.h"
@@ -33,6 +34,9 @@ class Pass {
 
     void operator()(Chunk& chunk, double report = 1) {
       const Slot& slot = pass_.batch_.slots[chunk.slot];
+      if (chunk.begin == 0 && chunk.slot + 1 < pass_.batch_.slots.size()) {
+        for (const char* start : pass_.batch_.slots[chunk.slot + 1].data) prefetch(start, 2);
+      }
       const TensorFacts facts{pass_.groups_[0].step_of(slot), report};
       if (const std::tuple now{slot.group, facts.step, report}; now != made_for_) {
         made_for_ = now;

@@ -53,6 +53,9 @@ Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
 }
 
 Operand Call::describe(const Argument& argument, size_t index, bool written) const {
+  constexpr size_t kAhead = 3;
+  if (index + kAhead < argument.tensors.size())
+    source_.will_describe(argument.tensors[index + kAhead]);
   Operand found = source_.describe(argument.tensors[index], written);
   found.view.argument = argument.item(index);
   return found;

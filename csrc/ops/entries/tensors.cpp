@@ -53,7 +53,11 @@ Device device_of(Handle tensor) {
 }  // namespace
 
 TorchTensors::~TorchTensors() {
-  for (const Handle handle : owned_) aoti_torch_delete_tensor_object(handle);
+  constexpr size_t kAhead = 8;
+  for (size_t i = 0; i < owned_.size(); ++i) {
+    if (i + kAhead < owned_.size()) will_describe(owned_[i + kAhead]);
+    aoti_torch_delete_tensor_object(owned_[i]);
+  }
 }
 
 Operand TorchTensors::describe(TensorHandle handle, bool written) {

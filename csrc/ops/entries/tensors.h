@@ -8,6 +8,7 @@
 
 #include "ops/common/errors.h"
 #include "ops/common/operand.h"
+#include "ops/common/prefetch.h"
 
 namespace torchops {
 
@@ -46,6 +47,7 @@ class TorchTensors final : public TensorSource {
   }
 
   Operand describe(TensorHandle tensor, bool written) override;
+  void will_describe(TensorHandle tensor) override { prefetch_metadata(tensor); }
   DType dtype_of(TensorHandle tensor) override;
   TensorHandle copy_to(TensorHandle tensor, Device device) override;
 

@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "ops/common/prefetch.h"
 #include "ops/common/rules.h"
 #include "ops/entries/layout.h"
 #include "registration/python/bindings.h"
@@ -233,6 +234,64 @@ class Gatherer {
     std::optional<uint64_t> rounding_seed;
   };
 
+  struct Member {
+    py::object param, grad, state;
+    int32_t group, number;
+    py::handle step, master, arrays[kMaxStates];
+  };
+
+  // So many have their objects on the way to the cache together. See Note [Fetching ahead].
+  static constexpr size_t kMembersAtOnce = 16;
+
+  void prefetch_tensor(py::handle object) const {
+    if (object && inspector_.is_plain(object)) prefetch_metadata(object.ptr() + 1);
+  }
+
+  std::vector<Member> list_members(const std::vector<GroupOptions>& options, py::handle states,
+                                   bool everyone) const {
+    StateCursor cursor(states);
+    std::vector<Member> members;
+    members.reserve(PyDict_Size(states.ptr()));
+    for (int32_t group = 0, number = 0; group < std::ssize(options); ++group) {
+      PyObject* list = options[group].params.ptr();
+      for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i, ++number) {
+        if (i + 16 < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, i + 16));
+        if (i + 8 < PyList_GET_SIZE(list)) prefetch_tensor(PyList_GET_ITEM(list, i + 8));
+        auto param = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(list, i));
+        py::object state = cursor.pass(param), grad = param.attr(grad_);
+        if (grad.is_none() && !everyone) continue;
+        if (!grad.is_none() && !state) state = entry_of(states, param);
+        members.push_back({std::move(param), std::move(grad), std::move(state), group, number});
+      }
+    }
+    return members;
+  }
+
+  void find_arrays(std::span<Member> members, const std::vector<GroupOptions>& options) const {
+    for (const Member& member : members) {
+      if (member.grad.is_none()) continue;
+      if (!member.state) throw LacksState{};
+      require(PyDict_CheckExact(member.state.ptr()));
+      prefetch(reinterpret_cast<PyDictObject*>(member.state.ptr())->ma_keys, 3);
+    }
+    for (Member& member : members) {
+      if (member.grad.is_none()) continue;
+      const auto find = [&](py::handle name) {
+        PyObject* array = PyDict_GetItem(member.state.ptr(), name.ptr());
+        prefetch(array);
+        return array;
+      };
+      member.step = find(step_);
+      for (size_t i = 0; i < states_.size(); ++i) member.arrays[i] = find(states_[i]);
+      if (options[member.group].has_masters) member.master = find(master_param_);
+    }
+    for (const Member& member : members) {
+      for (const py::handle tensor : {py::handle(member.param), member.step, member.master})
+        prefetch_tensor(tensor);
+      for (const py::handle array : member.arrays) prefetch_tensor(array);
+    }
+  }
+
   py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
                   bool everyone) const {
     require(PyList_CheckExact(groups.ptr()));
@@ -251,31 +310,32 @@ class Gatherer {
     }
 
     PackFinder packs(inspector_, all_packs);
-    StateCursor cursor(states);
+    std::vector<Member> members = list_members(options, states, everyone);
     std::vector<PackedRow> layout;
+    layout.reserve(members.size());
     std::optional<DLDevice> device;
     bool any_grad = false;
-    for (int32_t group = 0, number = 0; group < std::ssize(options); ++group) {
-      for (const py::handle param : options[group].params) {
-        PackedRow row{.number = number++};
-        py::object state = cursor.pass(param);
-        const py::object grad = param.attr(grad_);
-        if (grad.is_none() && !everyone) continue;
-        if (!grad.is_none() && !state) state = entry_of(states, param);
-        const std::optional<Seen> seen = inspector_.try_look(param);
+    for (size_t first = 0; first < members.size(); first += kMembersAtOnce) {
+      const auto some =
+          std::span(members).subspan(first, std::min(kMembersAtOnce, members.size() - first));
+      find_arrays(some, options);
+      for (const Member& member : some) {
+        const bool stepped = !member.grad.is_none();
+        const std::optional<Seen> seen = inspector_.try_look(member.param);
         const bool fit = seen && is_floating(seen->type());
-        if (!fit && grad.is_none()) continue;
+        if (!fit && !stepped) continue;
         require(fit && seen->device == device.value_or(seen->device));
         require(seen->device.device_type == kDLCPU || seen->device.device_type == kDLCUDA);
         device = seen->device;
-        if (!grad.is_none()) {
-          require(inspector_.is_plain(grad));
+        PackedRow row{.number = member.number};
+        if (stepped) {
+          require(inspector_.is_plain(member.grad));
           any_grad = true;
-          row.group = group;
-          place_state(row, *seen, state, options[group], packs);
+          row.group = member.group;
+          place_state(row, *seen, member, options[member.group], packs);
         }
-        params.append(param);
-        grads.append(grad);
+        params.append(member.param);
+        grads.append(member.grad);
         layout.push_back(row);
       }
     }
@@ -319,21 +379,18 @@ class Gatherer {
     return options;
   }
 
-  void place_state(PackedRow& row, const Seen& param, py::handle state, const GroupOptions& options,
-                   PackFinder& packs) const {
-    if (!state) throw LacksState{};
-    require(PyDict_CheckExact(state.ptr()));
-    const auto place = [&](py::handle name) {
-      const py::object tensor = entry_of(state, name);
+  void place_state(PackedRow& row, const Seen& param, const Member& member,
+                   const GroupOptions& options, PackFinder& packs) const {
+    const auto place = [&](py::handle tensor, bool is_count = false) {
       if (!tensor || tensor.is_none()) throw LacksState{};
       const Seen array = inspector_.look(tensor);
       require(array.device == param.device);
-      require(name.is(step_) ? array.numel() == 1 : array.is_laid_out_like(param));
+      require(is_count ? array.numel() == 1 : array.is_laid_out_like(param));
       return packs.place(tensor, array);
     };
-    row.step = place(step_);
-    for (size_t i = 0; i < states_.size(); ++i) row.states[i] = place(states_[i]);
-    if (options.has_masters && is_16_bit(param.type())) row.master = place(master_param_);
+    row.step = place(member.step, true);
+    for (size_t i = 0; i < states_.size(); ++i) row.states[i] = place(member.arrays[i]);
+    if (options.has_masters && is_16_bit(param.type())) row.master = place(member.master);
     if (options.rounding_seed) {  // as rounding_key in torchops_ds/optim/_encoding.py
       row.rounding_key = (*options.rounding_seed * 1'000'003 + row.number) % (1u << 31) << 32;
     }
