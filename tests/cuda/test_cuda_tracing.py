@@ -51,8 +51,9 @@ def test_a_tensor_on_another_gpu_is_refused_while_tracing():
 
 
 @each_optimizer_in_time
-def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler):
+def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, monkeypatch):
     """Or mode="reduce-overhead" would quietly do without a CUDA graph."""
+    monkeypatch.setattr(_batch, "GRAPHED_DEVICE", "cpu")
     seen = []
 
     def inspect(graph, inputs):
@@ -63,6 +64,7 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler):
 
     optimizer = with_all_widths(kind, "cpu", lr=torch.tensor(0.1))
     backend = aot_autograd(fw_compiler=inspect, keep_inference_input_mutations=True)
+    backend.get_compiler_config = lambda: {"triton.cudagraphs": True}
     torch.compile(optimizer.step, backend=backend, fullgraph=True)()
     ((written, static),) = seen
     assert written and written <= static

@@ -61,7 +61,7 @@ def reports(optimizer):
     return [optimizer.last_grad_norm, optimizer.skipped_steps, ratios]
 
 
-def assert_refused_whole(optimizer, fault, place, error=ValueError):
+def assert_refused_whole(optimizer, fault, place, error=ValueError, words="expected"):
     """Of two groups with two parameters each, the one at `place` has the fault."""
     group = optimizer.param_groups[place // 2]
     others = [index for index in range(4) if index != place]
@@ -75,7 +75,7 @@ def assert_refused_whole(optimizer, fault, place, error=ValueError):
         param.grad = torch.full_like(param, 3)
     before = observed()
     FAULTS[fault](params[place], optimizer.state[params[place]], group)
-    with pytest.raises(error, match="expected"):
+    with pytest.raises(error, match=words):
         optimizer.step()
     assert_same_bits(observed(), before)
 
@@ -109,7 +109,8 @@ def test_a_fault_that_comes_after_compiling(fault, backend, fresh_compiler):
     optimizer = build(FusedAdam, "float32", "cpu")
     optimizer.param_groups[1]["lr"] = torch.tensor(0.1)
     optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend=backend)
-    assert_refused_whole(train(optimizer, [0, 1]), fault, 2, Exception)
+    # aot_eager copies what an op writes, and so is the first to miss a storage.
+    assert_refused_whole(train(optimizer, [0, 1]), fault, 2, Exception, "expected|out of bounds")
 
 
 def test_a_bad_seed_in_the_last_group():
@@ -198,10 +199,10 @@ import os, signal, threading, torch
 from torchops_ds.optim import FusedAdam
 
 class Slow(FusedAdam):
-    def _update(self, *arguments):
+    def _step(self, *arguments):
         if os.getpid() == parent:
             inside.set(), forked.wait()
-        super()._update(*arguments)
+        super()._step(*arguments)
 
 torch.set_num_threads(1)
 parent, inside, forked, param = os.getpid(), threading.Event(), threading.Event(), torch.ones(1)
@@ -215,4 +216,4 @@ if os.fork() == 0:
 forked.set()
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
-    assert run_python("-c", program).stdout == "5\n"
+    assert run_python("-c", program, timeout=60).stdout == "5\n"

@@ -16,7 +16,7 @@ import torch
 
 from .. import _C
 from .. import _torch_internals as internals
-from ._batch import GRAPHED_DEVICE, PLAIN_TYPES
+from . import _batch
 from ._packed import PackedCall
 
 _FEWEST_PACKS = 16
@@ -48,7 +48,7 @@ class GraphInputs(_C.Computed):
         call = PackedCall(*values)
         storages = {internals.storage_id(param) for param in call.params}
         if len(storages) < len(call.params) or (
-            call.params[0].device.type == GRAPHED_DEVICE and frame.wants_cuda_graphs()
+            call.params[0].device.type == _batch.GRAPHED_DEVICE and frame.wants_cuda_graphs()
         ):
             return False
         for pack in call.packs if self._roams else ():
@@ -61,7 +61,7 @@ class GraphInputs(_C.Computed):
             found = any(
                 self._optimizer._store.has_storage_of(x) or internals.storage_id(x) in aliased
                 for x in others
-                if type(x) in PLAIN_TYPES and x.layout == torch.strided
+                if type(x) in _batch.PLAIN_TYPES and x.layout == torch.strided
             )
             self._declined = identity if found else None
             return found
