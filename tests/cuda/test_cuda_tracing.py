@@ -13,6 +13,7 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, arguments
 from tests.support.training import each_optimizer_in_time
 from torchops_ds import _library
+from torchops_ds import _torch_internals as internals
 from torchops_ds.optim import FusedAdam, _batch
 
 from .optimizers import with_all_widths
@@ -64,7 +65,7 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, m
 
     optimizer = with_all_widths(kind, "cpu", lr=torch.tensor(0.1))
     backend = aot_autograd(fw_compiler=inspect, keep_inference_input_mutations=True)
-    backend.get_compiler_config = lambda: {"triton.cudagraphs": True}
+    monkeypatch.setattr(internals.TracedFrame, "wants_cuda_graphs", lambda frame: True)
     torch.compile(optimizer.step, backend=backend, fullgraph=True)()
     ((written, static),) = seen
     assert written and written <= static

@@ -220,7 +220,9 @@ def test_views_of_one_flat_buffer_equal_eager_or_raise(device, flat):
         return [buffer, snapshot(optimizer)]
 
     expected = run(lambda step: step)
-    with refused_by_old_inductor(flat == "params"):
+    # A cached graph for tensors of their own would serve, and rightly so.
+    uncached = torch._inductor.config.patch(fx_graph_cache=False)
+    with uncached, refused_by_old_inductor(flat == "params"):
         assert_same_bits(run(lambda step: torch.compile(step, fullgraph=True)), expected)
 
 

@@ -356,7 +356,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     def _step(self, grad_norm: Norm) -> None:
         if not torch.compiler.is_compiling():
             call = None if internals.is_intercepted() else self._packed_call()
-        elif torch.compiler.is_exporting() or not torch.compiler.is_dynamo_compiling():
+        elif not torch.compiler.is_dynamo_compiling():
             call = None
         else:
             call = PackedCall(*self._graph_inputs.value) if self._may_trace_packed() else None
@@ -399,7 +399,10 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     @internals.run_while_tracing
     def _may_trace_packed(self) -> bool:
-        return not self._store.on_host and self._graph_inputs.suit_this_trace()
+        # Asked here, as Dynamo in torch 2.11 takes is_exporting() for true wherever it traces it.
+        if self._store.on_host or torch.compiler.is_exporting():
+            return False
+        return self._graph_inputs.suit_this_trace()
 
     def _checked_batches(self) -> list[Batch]:
         batches = self._gather()
