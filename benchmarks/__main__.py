@@ -11,6 +11,7 @@ from . import output
 SUITES = [
     "optimizers",
     "host_cost",
+    "launch_plan",
     "precision",
     "compile_time",
     "compat",

@@ -82,8 +82,8 @@ _MAKERS: dict[str, Maker] = {
 def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | None]]]:
     """Ours is the first contender. The targets are an H100's."""
     for name, shapes in {"GPT-2": GPT2, "1,000 small": SMALL}.items():
-        copy = {_COPY: 0.85} if shapes is GPT2 else {}
-        yield f"Adam, fp32, {name}", shapes, torch.float32, {_ADAM: None, _TORCH: 1.0, **copy}
+        targets = {_TORCH: 1.0, _COPY: 0.85} if shapes is GPT2 else {_TORCH: 2.0}
+        yield f"Adam, fp32, {name}", shapes, torch.float32, {_ADAM: None, **targets}
         clipping = {"FusedAdam, clipping": None, _CLIPPED: 1.3}
         yield f"Adam, fp32 with clipping, {name}", shapes, torch.float32, clipping
         yield f"LAMB, fp32, {name}", shapes, torch.float32, {"FusedLamb": None, _ADAM: 1 / 1.6}

@@ -136,7 +136,9 @@ def _compile_and_link(
     plan: NinjaFile, shared: Sequence[Path], toolkit: Toolkit, architectures: str
 ) -> Path:
     host = [*toolchain.compile_command(), *toolchain.torch_flags(), "-DUSE_CUDA"]
-    device = toolkit.compile_command(architectures)
+    # The tests run the PTX that this leaves beside the object file.
+    keep = ["--keep", f"--keep-dir={plan.directory / 'csrc' / 'ops' / 'cuda'}"]
+    device = [*toolkit.compile_command(architectures), *keep]
     objects = [plan.compile(path, device) for path in sources("ops/cuda/*.cu")]
     objects += [
         plan.compile(path, host) for path in sources("ops/cuda/*.cpp", "registration/cuda.cpp")

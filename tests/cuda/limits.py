@@ -1,4 +1,4 @@
-"""Conformance cases on both sides of every limit in csrc/ops/cuda, for the walk and for a GPU."""
+"""Conformance cases on both sides of every limit in csrc/ops/cuda, for the PTX and for a GPU."""
 
 import dataclasses
 
@@ -8,10 +8,10 @@ from torch import bfloat16, float16, float32, float64
 from tests.support.steps import FUSED
 from torchops_ds._conformance import operand, optimizer_checks
 from torchops_ds._conformance.cases import Case, Dtypes
+from torchops_ds.optim import FusedSGD
 
 THREADS, CHUNK = 256, 8192
-# How many tensors, and how many strided layouts, a launch can carry to the device.
-TENSORS_IN_SMALL_UPLOAD, TENSORS_IN_LARGE_UPLOAD, WALKS_IN_LARGE_UPLOAD = 42, 341, 36
+MORE_THAN_AN_UPLOAD_CARRIES = 2500
 
 WIDTHS = {
     "32 bits": Case(),
@@ -53,11 +53,10 @@ def _cases():
                 state_layout=operand.every_second_column,
             ),
         )
-    for limit in (TENSORS_IN_SMALL_UPLOAD, THREADS, TENSORS_IN_LARGE_UPLOAD):
-        for count in (limit, limit + 1):
-            shapes = [(index % 11,) for index in range(count)]
-            yield f"{count} tensors", Case(shapes=shapes, dtypes=ALL_WIDTHS)
-    matrices = [(2, 2 + index % 3) for index in range(WALKS_IN_LARGE_UPLOAD + 1)]
+    for count in (6, 7, THREADS, THREADS + 1):  # a table of seven rows goes column by column
+        shapes = [(index % 11,) for index in range(count)]
+        yield f"{count} tensors", Case(shapes=shapes, dtypes=ALL_WIDTHS)
+    matrices = [(2, 2 + index % 3) for index in range(40)]
     yield "many strided", Case(shapes=matrices, grad_layout=operand.transposed)
     yield "more chunks than threads", Case(shapes=[(3,), (THREADS * CHUNK + CHUNK // 2,)])
 
@@ -72,3 +71,14 @@ def check(op, name, device):
         optimizer_checks._check_norm(op, case, device)
     else:
         optimizer_checks._check_step(op, case, device)
+
+
+def check_several_uploads(device):
+    generator = torch.Generator().manual_seed(0)
+    sizes = torch.randint(1, 300, (MORE_THAN_AN_UPLOAD_CARRIES,), generator=generator).tolist()
+    params = [torch.full((size,), float(i), device=device) for i, size in enumerate(sizes)]
+    for param in params:
+        param.grad = param * 2
+    FusedSGD([{"params": [p], "lr": i % 5 / 4} for i, p in enumerate(params)], momentum=0.5).step()
+    expected = [i * (1 - i % 5 / 2) for i, size in enumerate(sizes) for _ in range(size)]
+    assert torch.cat(params).tolist() == expected

@@ -55,6 +55,10 @@ def test_launch_limits(gpu_or_rehearsal, name):
         limits.check(op, name, gpu_or_rehearsal)
 
 
+def test_tables_of_several_uploads(gpu_or_rehearsal):
+    limits.check_several_uploads(gpu_or_rehearsal)
+
+
 @every_optimizer
 def test_neither_another_run_nor_other_addresses_change_a_bit(gpu_or_rehearsal, kind):
     runs = [with_all_widths(kind, gpu_or_rehearsal, offset=offset) for offset in (0, 0, 1)]
@@ -124,7 +128,7 @@ def test_a_cuda_graph_replays_with_a_changed_lr_and_flag(gpu, kind):
 
 
 def test_a_cuda_graph_of_a_long_list_reads_noop_flag(gpu):
-    count = 2 * limits.TENSORS_IN_LARGE_UPLOAD + 1
+    count = 4 * limits.MORE_THAN_AN_UPLOAD_CARRIES
     memory = torch.zeros(3, count, 5, device=gpu)
     grads, params, exp_avgs = (list(rows.unbind()) for rows in memory)
     memory[0] = 1

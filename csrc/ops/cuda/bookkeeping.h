@@ -2,22 +2,33 @@
 #pragma once
 
 #include "ops/common/step_inputs.h"
+#include "ops/cuda/parcels.h"
 #include "ops/cuda/plan.h"
 
 namespace torchops::cuda {
 
-using Word = uint64_t;
-
-// Carries a piece of a table to the device in its own arguments. A CUDA graph keeps those, whereas
-// a copy from pageable memory cannot be captured, and may wait for the device.
+// A block for each column of a Parcel. See Note [Tables travel in arguments].
 template <int kArgumentBytes>
 struct Upload {
-  static constexpr int kWords = kArgumentBytes / sizeof(Word) - 2;  // an address and a count
+  static constexpr bool kAddsUp = false;
+  static constexpr size_t kBytes = (kArgumentBytes / 8 - 1) * 8;
 
-  Word* destination;
-  Word words[kWords];
+  union {
+    Column columns[kBytes / sizeof(Column)];
+    uint32_t words[kBytes / sizeof(uint32_t)];
+  };
+  uint32_t first_field;
 
-  TORCHOPS_INLINE void operator()(int64_t i) const { destination[i] = words[i]; }
+  TORCHOPS_INLINE void operator()(int block, int thread) const {
+    const Column column = columns[block];
+    const uint32_t* fields = words + first_field + column.start;
+    for (uint32_t i = thread; i < column.count; i += kThreads) {
+      const uint32_t bit = i * column.bits;
+      const uint32_t field =
+          column.bits ? fields[bit / 32] >> bit % 32 & ~0u >> (32 - column.bits) : 0;
+      column.destination[size_t{i} * column.stride] = column.base + (field << column.shift);
+    }
+  }
 };
 
 TORCHOPS_INLINE Sums share_of_thread(const Sums* chunk_sums, int64_t count, int thread) {

@@ -1,32 +1,28 @@
-// The launches of one call, in order, on a Device:
-//
-//   struct Device {
-//     static constexpr int kArgumentBytes;      // the most that a kernel may have
-//     explicit Device(int32_t index);
-//     void* allocate(size_t bytes);             // lasts until this Device's launches have run
-//     void launch(const Kernel&, int blocks);   // at least one, of kThreads threads each
-//     double wait_and_read(const double*);
-//   };
+// The launches of one call, in order.
 #pragma once
 
 #include <algorithm>
 #include <cstring>
 
 #include "ops/cuda/bookkeeping.h"
-#include "ops/cuda/pass.h"
+#include "ops/cuda/gpu.h"
 
 namespace torchops::cuda {
 
-template <class Device>
 class Launches {
  public:
   Launches(const Batch& batch, GroupInputs groups)
-      : plan_(batch),
-        device_(batch.device_index),
-        job_count_(static_cast<int>(plan_.jobs.size())),
-        jobs_(upload<Job>(plan_.jobs)),
-        walks_(upload<Walk>(batch.walks)),
-        groups_(upload(groups)) {}
+      : device_(batch.device_index), plan_(batch), job_count_(static_cast<int>(plan_.jobs.size())) {
+    Parcels parcels(Upload<Gpu::kArgumentBytes>::kBytes);
+    jobs_ = table<Job>(plan_.jobs, parcels);
+    walks_ = table<Walk>(batch.walks, parcels);
+    groups_ = table(groups, parcels);
+    for (const Parcel& parcel : parcels.all()) {
+      // A launch copies all of its arguments, used or not.
+      const bool little = parcel.bytes() <= Upload<kSmallArgumentBytes>::kBytes;
+      little ? upload<kSmallArgumentBytes>(parcel) : upload<Gpu::kArgumentBytes>(parcel);
+    }
+  }
 
   // The memory of one pass.
   template <template <class> class Rule>
@@ -69,30 +65,22 @@ class Launches {
     return count == 0 ? nullptr : static_cast<Item*>(device_.allocate(count * sizeof(Item)));
   }
 
-  template <class Item>
-  const Item* upload(std::span<const Item> items) {
-    static_assert(std::is_trivially_copyable_v<Item> && sizeof(Item) % sizeof(Word) == 0);
-    const size_t words = items.size() * sizeof(Item) / sizeof(Word);
-    Word* table = scratch<Word>(words);
-    const auto* source = reinterpret_cast<const char*>(items.data());
-    for (size_t done = 0; done < words;) {
-      // A launch copies all of its arguments, used or not.
-      const bool little = words - done <= size_t{Upload<kSmallArgumentBytes>::kWords};
-      const auto send = little ? &Launches::upload_piece<kSmallArgumentBytes>
-                               : &Launches::upload_piece<Device::kArgumentBytes>;
-      done += (this->*send)(table + done, source + done * sizeof(Word), words - done);
-    }
-    return reinterpret_cast<const Item*>(table);
+  template <class Row>
+  const Row* table(std::span<const Row> rows, Parcels& parcels) {
+    static_assert(std::is_trivially_copyable_v<Row> && sizeof(Row) % sizeof(uint32_t) == 0);
+    Row* on_device = scratch<Row>(rows.size());
+    parcels.add(on_device, rows.data(), rows.size(), sizeof(Row));
+    return on_device;
   }
 
-  // Returns how many of the words it took.
   template <int kArgumentBytes>
-  size_t upload_piece(Word* destination, const char* source, size_t words) {
-    Upload<kArgumentBytes> piece{destination, {}};
-    const size_t count = std::min(words, std::size(piece.words));
-    std::memcpy(piece.words, source, count * sizeof(Word));
-    for_each(piece, count);
-    return count;
+  void upload(const Parcel& parcel) {
+    Blockwise<Upload<kArgumentBytes>> kernel;
+    const size_t column_bytes = parcel.columns.size() * sizeof(Column);
+    kernel.task.first_field = column_bytes / sizeof(uint32_t);
+    std::memcpy(kernel.task.words, parcel.columns.data(), column_bytes);
+    std::ranges::copy(parcel.fields, kernel.task.words + kernel.task.first_field);
+    device_.launch(kernel, static_cast<int>(parcel.columns.size()));
   }
 
   template <Width kWidth, template <class> class Rule>
@@ -104,26 +92,20 @@ class Launches {
 
   template <class Task>
   void for_each(const Task& task, int64_t count) {
-    launch(ForEach<Task>{task, count}, static_cast<int>(divide_up(count, kThreads)));
+    device_.launch(ForEach<Task>{task, count}, static_cast<int>(divide_up(count, kThreads)));
   }
 
   template <class Task>
   void blockwise(const Task& task, int blocks) {
-    launch(Blockwise<Task>{task}, blocks);
+    device_.launch(Blockwise<Task>{task}, blocks);
   }
 
-  template <class Kernel>
-  void launch(const Kernel& kernel, int blocks) {
-    static_assert(std::is_trivially_copyable_v<Kernel> && sizeof(Kernel) <= Device::kArgumentBytes);
-    if (blocks > 0) device_.launch(kernel, blocks);
-  }
-
+  Gpu device_;
   const Plan plan_;
-  Device device_;
   const int job_count_;
-  const Job* const jobs_;
-  const Walk* const walks_;
-  const StepInputs* const groups_;
+  const Job* jobs_;
+  const Walk* walks_;
+  const StepInputs* groups_;
 };
 
 }  // namespace torchops::cuda

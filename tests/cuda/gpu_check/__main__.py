@@ -22,7 +22,7 @@ PYTEST = [sys.executable, "-m", "pytest", "-q", "-rfEs", "--tb=short", "-p", "no
 PYTEST += ["--show-capture=no", "-p", "tests.cuda.gpu_check.plugin"]
 
 # Every width, on the wide, the unaligned and the strided path, and tables of several launches.
-SANITIZED = ["tests/cuda/test_on_gpu.py", "-k", "edges or strided or (offset and 1) or 342"]
+SANITIZED = ["tests/cuda/test_on_gpu.py", "-k", "edges or strided or (offset and 1) or uploads"]
 SANITIZER_TOOLS = ["memcheck", "racecheck", "synccheck"]
 
 

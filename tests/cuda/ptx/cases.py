@@ -1,9 +1,7 @@
-"""What test_grid_walk.py runs on the walk. Not collected by an ordinary run."""
+"""What test_on_ptx.py runs on the PTX. Not collected by an ordinary run."""
 
 import mmap
-import multiprocessing
-import os
-import traceback
+import re
 
 import pytest
 import torch
@@ -14,14 +12,14 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
 from tests.support.training import OPTIMIZERS
 from torchops_ds._conformance import suite
+from torchops_ds._conformance.check import Mismatch
 from torchops_ds.optim import FusedAdam, FusedLamb
 
-from .build import MISTAKES
-from .library import controlled, library
+from .assembler import UnknownPtx
+from .library import built_ptx, controlled, library, load
 
 CPU = torch.device("cpu")
 NO_RESERVE = 0x4000  # MAP_NORESERVE, which the mmap module has from Python 3.13 on
-torch.set_num_threads(1)  # so that forking is safe
 
 
 @pytest.mark.parametrize("op", OPTIMIZER_OPS)
@@ -41,48 +39,78 @@ def test_launch_limits(name):
         limits.check(op, name, CPU)
 
 
-@pytest.mark.parametrize("mistake", MISTAKES)
-def test_a_planted_mistake_is_caught(mistake, tmp_path):
-    def child():
-        with (tmp_path / "log").open("w") as log:
-            os.dup2(log.fileno(), 2)
-            try:
-                with controlled(planted=list(MISTAKES).index(mistake) + 1):
-                    for name in ("chunk edges, 32 bits", "offset 2, 32 bits"):
-                        for op in ("fused_adam_", "fused_lamb_", "grad_norm"):
-                            limits.check(op, name, CPU)
-            except Exception:
-                traceback.print_exc(limit=0, file=log)
-                raise
+def test_tables_of_several_uploads():
+    with controlled() as seen:
+        limits.check_several_uploads(CPU)
+        assert seen.launches > 3
 
-    process = multiprocessing.get_context("fork").Process(target=child)
-    process.start()
-    process.join()
-    assert process.exitcode != 0
-    assert MISTAKES[mistake][-1] in (tmp_path / "log").read_text()
+
+# A pattern in the PTX, what replaces it, and what must give that away.
+MISTAKES = {
+    "a missing barrier": (r"bar\.sync\s+0;", "", "is a barrier missing"),
+    "a barrier in a branch": (
+        r"(@%p\d+ bra\s+\S+;)(\s+[^$]*?st\.shared)",
+        r"\1 bar.sync 0;\2",
+        "one barrier",
+    ),
+    "a misaligned load": (r"(ld\.global\.v4\.\w32\s+{.*}, \[%rd\d+)\]", r"\1+8]", "misaligned"),
+    "a misaligned store": (r"(st\.global\.v4\.\w32\s+\[%rd\d+)\]", r"\1+4]", "misaligned"),
+    "a load before the start": (
+        r"(ld\.global\.v4\.\w32\s+{.*}, \[%rd\d+)\]",
+        r"\1+-16]",
+        "illegal address in a load",
+    ),
+    "a store past the end": (
+        r"(st\.global\.v4\.\w32\s+\[%rd\d+)\]",
+        r"\1+16]",
+        "illegal address in a store",
+    ),
+    "a shuffle that names half a warp": (r"(shfl\.sync.*), \S+;", r"\1, 65535;", "shuffle"),
+    "a shuffle the wrong way": (r"shfl\.sync\.down", "shfl.sync.up", "expected"),
+}
+
+
+@pytest.mark.parametrize("mistake", MISTAKES)
+def test_a_planted_mistake_is_caught(mistake):
+    pattern, replacement, words = MISTAKES[mistake]
+    right = "\n".join(
+        text
+        for text in re.split(r"\n(?=\.)(?=.*\.(?:entry|func) )", built_ptx())
+        if re.match(r".*(\.func|Pass.*Lamb)", text)
+    )
+    wrong, count = re.subn(pattern, replacement, right)
+    assert count > 0
+    try:
+        load(wrong)
+        with pytest.raises((RuntimeError, Mismatch), match=words):
+            limits.check("fused_lamb_", "chunk edges, 32 bits", CPU)
+    finally:
+        load(right)
 
 
 @pytest.mark.parametrize(
-    ("tensors", "uploads"),
-    [
-        (1, 1),
-        (limits.TENSORS_IN_LARGE_UPLOAD, 1),
-        (limits.TENSORS_IN_LARGE_UPLOAD + 1, 2),
-        (1000, 3),
-    ],
+    "line", ["add.f32 %f1, %f1, %f1;", "ld.local.u32 %r1, [%rd1];", "mov.u32 %r1, %tid.y;"]
 )
-def test_a_whole_list_takes_a_few_launches(tensors, uploads):
-    params = [torch.zeros(1) for _ in range(tensors)]
-    for param in params:
-        param.grad = torch.ones(1)
+def test_what_the_machine_does_not_know_is_refused(line):
+    with pytest.raises(UnknownPtx):
+        load(f".entry k(.param .align 8 .b8 k_0[8])\n{{\n{line}\nret;\n}}")
+
+
+@pytest.mark.parametrize("groups", [1, 100])
+@pytest.mark.parametrize("tensors", [100, 1000])
+def test_a_whole_list_takes_one_upload(tensors, groups):
+    params = list(torch.zeros(tensors, 128))  # spaced as a GPU's allocator would
+    for param, grad in zip(params, torch.ones(tensors, 128), strict=True):
+        param.grad = grad
     for optimizer, others in [(FusedAdam, 2), (FusedLamb, 5)]:
-        with controlled() as seen:
-            optimizer(params).step()
-            assert seen.launches == uploads + others
+        step = optimizer([{"params": params[i::groups], "lr": i} for i in range(groups)]).step
+        with controlled(dry=True) as seen:
+            step()
+            assert seen.launches == 1 + others
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
-def test_the_order_of_blocks_and_threads_changes_no_bit(kind):
+def test_the_order_of_blocks_and_warps_changes_no_bit(kind):
     forwards, backwards = (with_all_widths(kind, CPU) for _ in range(2))
     forwards.step()
     with controlled(backwards=True):
@@ -105,28 +133,16 @@ def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     for optimizer in (eager, captured):
         optimizer.found_inf = found_inf
         optimizer.step()
-    with controlled(capturing=True, scalars_on_device=True), KeepResults() as results:
+    with controlled(capturing=True, scalars_on_device=True):
         captured.step()
     for rate, skipped in [(0.2, 0), (0.3, 1), (0.05, 0)]:
         lr.fill_(rate)
         found_inf.fill_(skipped)
         eager.step()
-        library.replay_graph()
+        assert library.replay_graph() == 0
     library.forget_graph()
-    assert results.kept
     assert {state["step"].item() for state in captured.state.values()} == {3}
     assert_same_bits(everything(captured), everything(eager))
-
-
-class KeepResults(torch.overrides.TorchFunctionMode):
-    """Keeps the tensors of a capture alive, as a graph's memory pool does."""
-
-    def __init__(self):
-        self.kept = []
-
-    def __torch_function__(self, function, types, arguments=(), options=None):
-        self.kept.append(function(*arguments, **(options or {})))
-        return self.kept[-1]
 
 
 @pytest.mark.parametrize("kind", OPTIMIZERS)
