@@ -163,7 +163,7 @@ class TracedFrame:
 
     def wants_cuda_graphs(self) -> bool:
         backend = self._tracer.output.compiler_fn
-        options = getattr(backend, "get_compiler_config", dict)()
+        options: Any = getattr(backend, "get_compiler_config", dict)()
         named = getattr(backend, "compiler_name", "") == "cudagraphs"
         return named or bool(options and options.get("triton.cudagraphs"))
 
