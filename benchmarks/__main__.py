@@ -13,6 +13,7 @@ SUITES = [
     "host_cost",
     "launch_plan",
     "precision",
+    "memory",
     "compile_time",
     "compat",
     "zenflow",

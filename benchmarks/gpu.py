@@ -1,6 +1,7 @@
 """Whole steps on a GPU. With TORCHOPS_DS_TEST_DEVICE=cpu, a rehearsal on a few small tensors."""
 
 import argparse
+import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping
 from functools import partial
@@ -12,15 +13,13 @@ from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, Fus
 
 from . import peers
 from .harness import Contender, Result, compare
+from .peers import MAX_GRAD_NORM, SEVEN_BYTES
 from .workloads import GPT2, SMALL, Shapes, parameters
 
 DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE", "cuda")
 
 # As in training, the host prepares one step while the device runs the one before.
 STEPS_IN_A_SAMPLE = 20
-
-# Below the gradients' norm, so that ours clips in every step.
-MAX_GRAD_NORM = 1.0
 
 Maker = Callable[[peers.Params], Contender]
 
@@ -36,11 +35,6 @@ def _copy(params: peers.Params) -> Contender:
     elements = sum(param.numel() for param in params) * 7 // 2
     source = params[0].detach().new_empty(elements).uniform_()
     return partial(torch.empty_like(source).copy_, source)
-
-
-def _torch_clipped(params: peers.Params) -> Contender:
-    update = peers.torch_fused_adamw(params)
-    return lambda: (torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True), update())
 
 
 def _at_odd_offsets(make: Maker) -> Maker:
@@ -64,6 +58,10 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, clipping": _ours(FusedAdam, max_grad_norm=MAX_GRAD_NORM),
     "FusedAdam, masters": _ours(FusedAdam, master_weights=True),
     "FusedAdam, stochastic": _ours(FusedAdam, stochastic_rounding=True),
+    "FusedAdam, 7 bytes": _ours(FusedAdam, **SEVEN_BYTES),
+    "FusedAdam, 7 bytes, clipping": _ours(FusedAdam, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
+    "torch: copy, clip, fused step, copy": peers.torch_mastered,
+    "bitsandbytes AdamW8bit": peers.bitsandbytes_adamw,
     "FusedLamb": _ours(FusedLamb),
     "FusedLion": _ours(FusedLion),
     "FusedSGD": _ours(FusedSGD, momentum=0.9),
@@ -72,7 +70,7 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, amsgrad": _ours(FusedAdam, amsgrad=True),
     "torch, amsgrad": _ours(torch.optim.AdamW, amsgrad=True, fused=True),
     _TORCH: peers.torch_fused_adamw,
-    _CLIPPED: _torch_clipped,
+    _CLIPPED: peers.torch_clipped,
     _COPY: _copy,
     "FusedAdam, odd offsets": _at_odd_offsets(_ours(FusedAdam)),
     "torch, odd offsets": _at_odd_offsets(peers.torch_fused_adamw),
@@ -96,6 +94,11 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
         yield f"{rule}, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(rows)
     narrow = [_ADAM, "FusedAdam, stochastic", "FusedAdam, masters", _TORCH, _COPY]
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
+    mixed = {"FusedAdam, 7 bytes, clipping": None, "torch: copy, clip, fused step, copy": 2.5}
+    yield "Adam in 7 bytes with clipping, GPT-2", GPT2, torch.bfloat16, mixed
+    if importlib.util.find_spec("bitsandbytes"):
+        eight = {"FusedAdam, 7 bytes": None, "bitsandbytes AdamW8bit": 1.0}
+        yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         odd = ["FusedAdam, odd offsets", "torch, odd offsets", _ADAM]
         yield f"Adam, {name} at odd offsets, GPT-2", GPT2, dtype, dict.fromkeys(odd)

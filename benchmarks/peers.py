@@ -7,6 +7,7 @@ import subprocess
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -15,6 +16,8 @@ from .harness import Contender
 Params = Sequence[torch.nn.Parameter]
 
 LR, BETAS, EPS, WEIGHT_DECAY = 1e-4, (0.9, 0.999), 1e-8, 0.01
+MAX_GRAD_NORM = 1.0  # below the gradients' norm, so that ours clips in every step
+SEVEN_BYTES: dict[str, Any] = {"state_dtype": torch.int8, "extra_weight_bits": 8}
 _PIECE_BYTES = 1 << 18
 
 
@@ -48,6 +51,35 @@ def memory_limit(params: Params, moments: int) -> Contender:
 
 def torch_fused_adamw(params: Params) -> Contender:
     return torch.optim.AdamW(params, LR, BETAS, EPS, WEIGHT_DECAY, fused=True).step
+
+
+def torch_clipped(params: Params) -> Contender:
+    update = torch_fused_adamw(params)
+    return lambda: (torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True), update())
+
+
+def torch_mastered(narrow: Params) -> Contender:
+    """Torch's mixed-precision sequence."""
+    masters = [torch.nn.Parameter(param.detach().float()) for param in narrow]
+    narrow_grads: list[Any] = [param.grad for param in narrow]
+    master_grads = [grad.float() for grad in narrow_grads]
+    for master, grad in zip(masters, master_grads, strict=True):
+        master.grad = grad
+    update = torch_clipped(masters)
+
+    @torch.no_grad()
+    def step() -> None:
+        torch._foreach_copy_(master_grads, narrow_grads)
+        update()
+        torch._foreach_copy_([*narrow], [*masters])
+
+    return step
+
+
+def bitsandbytes_adamw(params: Params) -> Contender:
+    from bitsandbytes.optim import AdamW8bit
+
+    return AdamW8bit(params, LR, BETAS, EPS, WEIGHT_DECAY).step
 
 
 def deepspeed_cpu_adam(params: Params) -> Contender:

@@ -10,10 +10,8 @@ from torchops_ds.optim import FusedAdam
 
 from . import peers
 from .harness import Contender, Result, compare
+from .peers import MAX_GRAD_NORM, SEVEN_BYTES
 from .workloads import GPT2, parameters
-
-# Below the gradients' norm, so that every step does clip.
-MAX_GRAD_NORM = 1.0
 
 
 def _ours(dtype: torch.dtype, **options: Any) -> Contender:
@@ -21,29 +19,8 @@ def _ours(dtype: torch.dtype, **options: Any) -> Contender:
     return FusedAdam(params, lr=peers.LR, weight_decay=peers.WEIGHT_DECAY, **options).step
 
 
-def _torch_clipped(params: peers.Params) -> Contender:
-    update = peers.torch_fused_adamw(params)
-
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True)
-        update()
-
-    return step
-
-
 def _torch_mastered() -> Contender:
-    narrow, masters = parameters(GPT2, torch.bfloat16), parameters(GPT2)
-    narrow_grads: list[Any] = [p.grad for p in narrow]
-    master_grads: list[Any] = [p.grad for p in masters]
-    update = _torch_clipped(masters)
-
-    @torch.no_grad()
-    def step() -> None:
-        torch._foreach_copy_(master_grads, narrow_grads)
-        update()
-        torch._foreach_copy_([*narrow], [*masters])
-
-    return step
+    return peers.torch_mastered(parameters(GPT2, torch.bfloat16))
 
 
 def _torchao_stochastic() -> Contender:
@@ -58,10 +35,22 @@ def _torchao_stochastic() -> Contender:
     return step
 
 
+def _torchao_8_bit() -> Contender:
+    from torchao.optim import AdamW8bit
+
+    params = parameters(GPT2, torch.bfloat16)
+    step = AdamW8bit(
+        params, peers.LR, weight_decay=peers.WEIGHT_DECAY, bf16_stochastic_round=True
+    ).step
+    with torch._dynamo.config.patch(recompile_limit=32):
+        step()
+    return step
+
+
 _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
     "Adam, fp32 with clipping, GPT-2": [
         ("FusedAdam", lambda: _ours(torch.float32, max_grad_norm=MAX_GRAD_NORM), None),
-        ("torch: clip, fused step", lambda: _torch_clipped(parameters(GPT2)), 1.5),
+        ("torch: clip, fused step", lambda: peers.torch_clipped(parameters(GPT2)), 1.5),
     ],
     "Adam, bf16 with masters and clipping, GPT-2": [
         (
@@ -79,6 +68,28 @@ _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
             1.0,
         ),
         ("torchao, stochastic rounding", _torchao_stochastic, None),
+    ],
+    "Adam in 7 bytes with clipping, GPT-2": [
+        (
+            "FusedAdam",
+            lambda: _ours(torch.bfloat16, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
+            None,
+        ),
+        ("torch: copy, clip, fused step, copy", _torch_mastered, 3.0),
+        (
+            "FusedAdam with masters",
+            lambda: _ours(torch.bfloat16, master_weights=True, max_grad_norm=MAX_GRAD_NORM),
+            None,
+        ),
+    ],
+    "Adam in 7 bytes, GPT-2": [
+        ("FusedAdam", lambda: _ours(torch.bfloat16, **SEVEN_BYTES), None),
+        (
+            "bitsandbytes AdamW8bit",
+            lambda: peers.bitsandbytes_adamw(parameters(GPT2, torch.bfloat16)),
+            25.0,
+        ),
+        ("torchao AdamW8bit", _torchao_8_bit, 25.0),
     ],
 }
 

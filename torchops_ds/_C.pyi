@@ -106,11 +106,12 @@ class ZenFlowMember:
         index: int,
         operands: Sequence[_Named],
         copy: _Named | None,
-        has_master: bool,
-        rounding_key: int | None,
-        step_address: int,
-        wanted_address: int,
-        /,
+        has_master: bool = False,
+        stochastic: bool = False,
+        rounding_key: int = 0,
+        step: int = 0,
+        wanted: int = 0,
+        scales: Sequence[int] = (),
     ) -> None: ...
 
 class ZenFlowThreads:

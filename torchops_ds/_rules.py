@@ -28,6 +28,7 @@ class Rule(NamedTuple):
     number: int
     name: str
     states: tuple[str, ...]
+    never_negative: tuple[bool, ...]
     inputs: tuple[Input, ...]
     op: str
     measure_op: str | None
@@ -51,8 +52,8 @@ def _input(name: str, kind: str, valid: Any, preset: float, label: str, at_most:
 
 
 RULES = {
-    name: Rule(number, name, tuple(states), tuple(_input(*each) for each in inputs), *ops)
-    for number, (name, states, inputs, *ops) in enumerate(_C.rules())
+    name: Rule(number, name, (*states,), (*signs,), tuple(_input(*each) for each in inputs), *ops)
+    for number, (name, states, signs, inputs, *ops) in enumerate(_C.rules())
 }
 OPS = {
     name: Op(name, schema, [*RULES.values()][rule] if rule >= 0 else None, action, meanings)
@@ -60,6 +61,14 @@ OPS = {
 }
 PACKED_OPS = [name for name, op in OPS.items() if "layout" in op.meanings]
 """They have native kernels only."""
+TWINS = {name: twin for name in OPS if (twin := f"_encoded_{name.removeprefix('_')}") in OPS}
+"""For each op of a rule, the one that also takes 8-bit state and extra bits."""
 COMPUTING_OPS = [
     name for name, op in OPS.items() if op.action != "check" and name not in PACKED_OPS
 ]
+NEVER_NEGATIVE = {
+    state
+    for rule in RULES.values()
+    for state, holds in zip(rule.states, rule.never_negative, strict=True)
+    if holds
+}

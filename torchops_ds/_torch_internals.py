@@ -75,11 +75,14 @@ def is_flattened_by_fsdp1(param: torch.Tensor) -> bool:
     return getattr(param, "_is_flat_param", False) or getattr(param, "_fsdp_flattened", False)
 
 
-def _calling_frame(module_name: str, function_name: str) -> FrameType | None:
+def _calling_frame(module_name: str, function_name: str | None = None) -> FrameType | None:
     if module_name not in sys.modules:
         return None
     for frame, _ in traceback.walk_stack(sys._getframe()):
-        if frame.f_code.co_name == function_name and frame.f_globals["__name__"] == module_name:
+        if (
+            function_name in (None, frame.f_code.co_name)
+            and frame.f_globals.get("__name__") == module_name
+        ):
             return frame
     return None
 
@@ -94,6 +97,11 @@ def group_of_enclosing_zero() -> Any:
 def is_making_state_for_a_checkpoint() -> bool:
     """torch.distributed.checkpoint does that by a step with zeros, on ranks that have no state."""
     return bool(_calling_frame("torch.distributed.checkpoint.state_dict", "_init_optim_state"))
+
+
+def is_within_a_distributed_checkpoint() -> bool:
+    """Whether `get_state_dict`, or one of its relatives, is the caller."""
+    return bool(_calling_frame("torch.distributed.checkpoint.state_dict"))
 
 
 def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
@@ -179,12 +187,16 @@ class TracedFrame:
         self._tracer.output.add_graph_finalizer(finalize)
 
 
-def dtensor_like(param: Any, local: torch.Tensor) -> torch.Tensor:
+def dtensor_like(
+    param: Any, local: torch.Tensor, shape: tuple[int, int] | None = None
+) -> torch.Tensor:
     """`DTensor.from_local` would move `local` to the mesh's device."""
     from torch.distributed.tensor import DTensor
 
     spec = param._spec
     described = spec.tensor_meta._replace(dtype=local.dtype)
+    if shape is not None:
+        described = described._replace(shape=torch.Size(shape), stride=(shape[1], 1))
     return DTensor(local, type(spec)(spec.mesh, spec.placements, described), requires_grad=False)
 
 

@@ -7,7 +7,7 @@ from .limits import CHUNK
 
 
 def with_all_widths(kind, device, offset=0, one_group=False, lr=0.1):
-    """With clipping, masters and stochastic rounding. The same values on every call."""
+    """With clipping, and every encoding. The same values on every call."""
     generator = torch.Generator().manual_seed(0)
 
     def values(size, dtype):
@@ -21,9 +21,11 @@ def with_all_widths(kind, device, offset=0, one_group=False, lr=0.1):
 
     plain = [parameter(2 * CHUNK + 5, dtype) for dtype in (float32, bfloat16, float64)]
     mastered = [parameter(size, float16) for size in (CHUNK + 5, 0, 3)]
+    encoded = [parameter(size, dtype) for size, dtype in [(CHUNK + 133, bfloat16), (70, float32)]]
     groups = [
         {"params": plain, "stochastic_rounding": True},
         {"params": mastered, "master_weights": True},
+        {"params": encoded, "state_dtype": torch.int8, "extra_weight_bits": 8},
     ]
     return kind(plain + mastered if one_group else groups, lr, weight_decay=0.1, max_grad_norm=1.0)
 

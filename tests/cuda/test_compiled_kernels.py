@@ -19,7 +19,7 @@ def accesses():
 
 
 ACCESSES = dict(accesses())
-WIDTHS = 4
+WIDTHS = 4  # and one for encodings, whose accesses are narrower
 SIXTEEN_BYTES = r"\.global(?:\.\w+)*\.(?:v4\.[bfu]32|v2\.[bfu]64)\s"
 
 
@@ -41,7 +41,11 @@ def test_accesses_are_wide_and_nothing_spills(toolkit, architecture, tmp_path):
     for name, code in kernels.items():
         assert not re.search(r"\b(atom|red)\.|\.local\b", code), name
     for rule, (loads, stores) in ACCESSES.items():
-        passes = [code for name, code in kernels.items() if re.search(rf"Pass.*\d{rule}E", name)]
+        passes = [
+            code
+            for name, code in kernels.items()
+            if re.search(rf"Pass.*\d{rule}E.*WidthE[0-3]", name)
+        ]
         assert len(passes) == WIDTHS
         for code in passes:
             assert len(re.findall(f"ld{SIXTEEN_BYTES}", code)) >= loads, rule

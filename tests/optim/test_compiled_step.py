@@ -31,7 +31,7 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 @pytest.mark.parametrize(
     "mode",
     [
-        pytest.param(m, marks=[] if m in ("masters", "stochastic") else pytest.mark.slow)
+        pytest.param(m, marks=[] if m in ("masters", "seven_bytes") else pytest.mark.slow)
         for m in MODES
     ],
 )

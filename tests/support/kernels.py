@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from torchops_ds import _C
-from torchops_ds._rules import COMPUTING_OPS
+from torchops_ds._rules import COMPUTING_OPS, TWINS
 from torchops_ds.portable.kernels import portable_kernel
 
 ONLY_DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE")
-OPTIMIZER_OPS = COMPUTING_OPS
+OPTIMIZER_OPS = [op for op in COMPUTING_OPS if op not in TWINS.values()]
 INSTRUCTION_SETS = _C.supported_instruction_sets()
 
 _GPUS = ["cuda"] if torch.cuda.is_available() else []
@@ -39,7 +39,7 @@ def using(kernel):
         with torch.library._scoped_library("deepspeed", "IMPL") as library:
             with warnings.catch_warnings():
                 warnings.simplefilter("ignore")  # about overriding a kernel
-                for op in OPTIMIZER_OPS:
+                for op in COMPUTING_OPS:
                     library.impl(op, functools.partial(portable_kernel, op), "CPU")
             yield torch.device("cpu")
     else:

@@ -9,7 +9,7 @@ import torch
 from torchops_ds import _library
 from torchops_ds._conformance import reference
 from torchops_ds._conformance.reference import Hyperparameters
-from torchops_ds._rules import OPS
+from torchops_ds._rules import OPS, TWINS
 from torchops_ds._torch_internals import INDUCTOR_MISPLACES_VIEWS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
@@ -18,7 +18,11 @@ DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0.0)
 
 
-ENTRIES = {name: op.rule for name, op in OPS.items() if op.action == "step" and op.rule.op}
+ENTRIES = {
+    name: op.rule
+    for name, op in OPS.items()
+    if op.action == "step" and op.rule.op and name not in TWINS.values()
+}
 """Each op that takes a step forward, and its rule."""
 FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
 

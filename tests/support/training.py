@@ -44,6 +44,11 @@ MODES = {
     "float32_state": (torch.bfloat16, {"state_dtype": torch.float32}),
     "masters": (torch.bfloat16, {"master_weights": True, "max_grad_norm": 1.0}),
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
+    "seven_bytes": (
+        torch.bfloat16,
+        {"state_dtype": torch.int8, "extra_weight_bits": 8, "max_grad_norm": 1.0},
+    ),
+    "extra_bits": (torch.bfloat16, {"extra_weight_bits": 16}),
 }
 """The parameters' dtype, and the optimizer's options."""
 

@@ -45,6 +45,7 @@ def for_case(op: str, case: Case, samples: Sequence[Sample], device: torch.devic
     number: Any = float if "step" in by_name else scalar
     flag = int(case.found_inf or 0), torch.int32
     grad_norm, max_grad_norm = case.clipping or (None, 0.0)
+    draws = case.stochastic_rounding or case.codes or case.extra_bits
     values: Arguments = {
         "chunk_size": 2048 * 32,
         "step": case.step,
@@ -53,8 +54,16 @@ def for_case(op: str, case: Case, samples: Sequence[Sample], device: torch.devic
         "found_inf": scalar(*flag) if "noop_flag" in by_name else scalar(case.found_inf),
         "grad_norm": scalar(grad_norm),
         "max_grad_norm": max_grad_norm,
-        "master_params": each("master") if case.masters else None,
-        "rounding_keys": [s.rounding_key for s in samples] if case.stochastic_rounding else None,
+        "master_params": each("master")
+        if case.masters
+        else each("extra")
+        if case.extra_bits
+        else None,
+        "rounding_keys": [s.rounding_key for s in samples] if draws else None,
+        "stochastic_rounding": case.stochastic_rounding,
+        "scales": [s.operands[f"{name} scales"].tensor for s in samples for name in s.state_names]
+        if case.codes
+        else None,
         "copies": each("p_copy"),
     }
     for role in ("param", "grad", "step", *(rule.states if rule else ())):

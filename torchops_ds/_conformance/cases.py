@@ -41,9 +41,13 @@ class Case(Hyperparameters):
     masters: bool = False
     stale_masters: bool = False
     stochastic_rounding: bool = False
+    codes: bool = False
+    extra_bits: int = 0
     copy_dtype: torch.dtype | None = None
     scalars_on_device: bool = False
     nan_gradient: bool = False
+    spike: bool = False
+    """One element of each state is so large that its neighbours are out of a code's range."""
 
     shapes: Sequence[tuple[int, ...]] = ((133,), (5, 7), (1,))
     dtypes: Sequence[Dtypes] = (Dtypes(),)
@@ -168,6 +172,57 @@ def _layouts() -> dict[str, Case]:
             image, dtypes=_BF16, stochastic_rounding=True
         ),
     }
+
+
+ENCODED = dataclasses.replace(
+    EVERYTHING, masters=False, stochastic_rounding=False, codes=True, extra_bits=8
+)
+
+
+def encoded_cases() -> Iterator[tuple[str, str, Case]]:
+    """For the ops' twins."""
+    seven = Case(dtypes=_BF16, codes=True, extra_bits=8, shapes=[(300,), (5, 7), (1,)])
+    changes: dict[str, dict[str, dict[str, Any]]] = {
+        "dtypes": {
+            "codes and 8 extra bits": {},
+            "codes and 16 extra bits": {"extra_bits": 16},
+            "codes alone": {"extra_bits": 0, "dtypes": _MIXED},
+            "codes and masters": {"extra_bits": 0, "dtypes": _MIXED, "masters": True},
+            "8 extra bits alone": {"codes": False},
+            "16 extra bits alone": {"codes": False, "extra_bits": 16, "dtypes": _BF16_FP32},
+            "float32 gradients": {"dtypes": [Dtypes(bfloat16, float32)]},
+        },
+        "options": {
+            "first step": {"step": 1, "zeros": ["states"], "eps": 1e-8},
+            "zero gradient and moments": {"zeros": ("grad", "states"), "weight_decay": 0.0},
+            "NaN gradient": {"nan_gradient": True},
+            "values out of range": {"spike": True},
+            "stochastic weights": {"extra_bits": 0, "stochastic_rounding": True},
+            "stochastic states": {"codes": False, "stochastic_rounding": True},
+            "flag that skips the step": {"found_inf": 1.0, "scalars_on_device": True},
+        },
+        "sizes": {
+            "around blocks": {"shapes": [(n,) for n in (0, 3, 31, 127, 128, 129, 160, 257, 2049)]},
+            "no dimensions": {"shapes": [()]},
+            "empty list": {"shapes": []},
+            "several chunks": {"shapes": [(2**16 + 133,)]},
+        },
+        "layouts": {
+            "unaligned": dict.fromkeys(
+                ("param_layout", "grad_layout", "state_layout"), operand.unaligned
+            ),
+            "unaligned weights": {"param_layout": operand.unaligned, "extra_bits": 16},
+            "transposed": {"shapes": [(9, 37), (70, 40)], "param_layout": operand.transposed},
+            "channels_last": {
+                "shapes": [(4, 3, 4, 5)],
+                **dict.fromkeys(("param_layout", "grad_layout"), operand.channels_last),
+            },
+        },
+    }
+    yield "options", "all options at once", ENCODED
+    for topic, cases in changes.items():
+        for name, change in cases.items():
+            yield topic, name, dataclasses.replace(seven, **change)
 
 
 def all_cases(rule: Rule | None) -> Iterator[tuple[str, str, Case]]:

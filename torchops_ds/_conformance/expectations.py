@@ -27,7 +27,10 @@ def expect_step(op: Op, sample: Sample) -> Any:
         norms = getattr(reference, f"{rule.name}_norms")(weight, states, case)
         if op.action == "measure":
             return [norm**2 for norm in norms]
-        norms = whole_norms(rule, sample) if op.action == "finish" else norms
+        if op.action == "finish":
+            norms = whole_norms(rule, sample)
+        else:
+            states = sample.states_now()  # codes have a limited range, which the norms do not see
         result = getattr(reference, f"{rule.name}_finish")(weight, states, sample.step, case, norms)
     close = result.margin < arithmetic_error(sample.dtypes.param)
     sample.expect_weight(result.param, slack=2 * case.lr * close)

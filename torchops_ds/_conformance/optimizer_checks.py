@@ -9,10 +9,10 @@ from typing import Any
 import torch
 
 from .. import _library
-from .._rules import OPS, RULES
+from .._rules import OPS, RULES, TWINS
 from . import arguments, expectations, reference
 from .arguments import Arguments
-from .cases import EVERYTHING, Case, all_cases
+from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
 from .check import Check, Mismatch, expect_between, expect_error
 from .sample import Sample, arithmetic_error
 
@@ -154,13 +154,15 @@ def _opcheck(op: str, case: Case, device: torch.device) -> None:
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
     """Those that need no dtype outside `dtypes`."""
     check = {"grad_norm": _check_norm, "adam_rollback": _check_rollback}.get(op, _check_step)
-    for topic, name, case in all_cases(OPS[op].rule):
+    is_twin = op in TWINS.values()
+    for topic, name, case in encoded_cases() if is_twin else all_cases(OPS[op].rule):
         if _applies(op, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(check, op, case, device))
     carriers = {meaning: name for name, meaning in OPS[op].meanings.items()}
     for name, (meaning, spoil) in _faults(op, device).items():
         if carrier := carriers.get(meaning):
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
-    richest = EVERYTHING if _applies(op, EVERYTHING) and torch.bfloat16 in dtypes else Case()
+    richest = ENCODED if is_twin else EVERYTHING
+    richest = richest if _applies(op, richest) and torch.bfloat16 in dtypes else Case()
     case = dataclasses.replace(richest, shapes=[(5, 7), (3,)])
     yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .._checks import NARROW_DTYPES
 from ..portable import rounding
-from . import reference
+from . import formats, reference
 from .cases import Case
 from .check import expect_between, expect_equal
 from .operand import Layout, Operand
@@ -39,13 +39,24 @@ class Sample:
         for name in state_names:
             values = self._draw("states")
             values = values if name in reference.SIGNED_STATES else values.abs()
-            self.put(name, values.to(dtypes.state), case.state_layout)
+            if case.spike:
+                values.view(-1)[:1] = 2.0**17 if name in reference.SIGNED_STATES else 2.0**34
+            if case.codes:
+                dtype = torch.int8 if name in reference.SIGNED_STATES else torch.uint8
+                values, scales = formats.encode(formats.rounded(values, 3, 0.5), dtype)
+                self.put(f"{name} scales", scales)
+            self.put(name, values if case.codes else values.to(dtypes.state), case.state_layout)
         self.put("step", torch.tensor(step - 1.0))
         if case.masters and dtypes.param in NARROW_DTYPES:
             weight = weight.float()
             self.put("master", weight, case.state_layout)
             if case.stale_masters:
                 weight = torch.where(self._draw("overwritten") > 0, -weight, weight)
+        if case.extra_bits and dtypes.param == torch.bfloat16:
+            extra = (self._draw("extra") * 2 ** (case.extra_bits - 2)).to(
+                getattr(torch, f"int{case.extra_bits}")
+            )
+            self.put("extra", extra, case.state_layout)
         self.put("param", weight.to(dtypes.param), case.param_layout)
         if case.copy_dtype is not None:
             self.put("p_copy", self._draw("p_copy").to(case.copy_dtype))
@@ -61,11 +72,26 @@ class Sample:
         return exact(self.operands[role].before)
 
     def states(self) -> list[Tensor]:
-        return [self.before(name) for name in self.state_names]
+        if not self.case.codes:
+            return [self.before(name) for name in self.state_names]
+        return [
+            formats.decode(self.operands[name].before, self.operands[f"{name} scales"].before)
+            for name in self.state_names
+        ]
+
+    def states_now(self) -> list[Tensor]:
+        states = [self._result(name) for name in self.state_names]
+        if not self.case.codes:
+            return [*map(exact, states)]
+        return [
+            *map(formats.decode, states, (self._result(f"{n} scales") for n in self.state_names))
+        ]
 
     def weight(self) -> Tensor:
         """What the rule moves: the master, except where the parameter has been overwritten."""
         param = self.before("param")
+        if "extra" in self.operands:
+            return formats.join(param, self.operands["extra"].before)
         if "master" not in self.operands:
             return param
         master = self.operands["master"].before
@@ -79,11 +105,34 @@ class Sample:
     def expect(self, role: str, expected: Tensor, slack: Tensor | float = 0.0) -> Tensor:
         """The stored values must be the rounding of something close to `expected`. Returns them."""
         operand = self.operands[role]
-        error = slack + arithmetic_error(operand.before.dtype) * expected.abs().clamp(min=1)
-        actual = self._result(role)
+        dtype = operand.before.dtype if operand.before.is_floating_point() else torch.float32
+        error = slack + arithmetic_error(dtype) * expected.abs().clamp(min=1)
         low, high = (self._round(role, expected + sign * error) for sign in (-1, 1))
+        if not operand.before.is_floating_point():
+            return self._expect_codes(role, low, high)
+        actual = self._result(role)
+        if role == "param" and "extra" in self.operands:
+            actual = formats.join(actual, self._result("extra"))
         expect_between(operand.name, actual, low, high)
         return exact(actual)
+
+    def _expect_codes(self, role: str, low: Tensor, high: Tensor) -> Tensor:
+        """Returns the values as they were rounded, before their range was limited."""
+        name, codes, scales = (
+            self.operands[role].name,
+            self._result(role),
+            self._result(f"{role} scales"),
+        )
+        actual = formats.decode(codes, scales)
+        expect_equal(f"the scales of {name}", scales, formats.encode(actual, codes.dtype)[1])
+        low, high = (each.nan_to_num(math.inf) for each in (low, high))
+        least = formats.decode(torch.ones_like(codes), scales)
+        if codes.dtype == torch.int8:
+            limited = [each * (each.abs() >= least) for each in (low, high)]
+        else:
+            limited = [torch.where(each > 0, each.maximum(least), 0) for each in (low, high)]
+        expect_between(name, actual, *limited)
+        return actual.clamp(low, high)
 
     def expect_weight(self, expected: Tensor, slack: Tensor | float = 0.0) -> None:
         main, copy = ("master", "param") if "master" in self.operands else ("param", "p_copy")
@@ -111,10 +160,18 @@ class Sample:
         return torch.zeros_like(values) if role in self.case.zeros else values + values.sign() / 4
 
     def _round(self, role: str, values: Tensor) -> Tensor:
-        dtype = self.operands[role].before.dtype
-        if self.case.stochastic_rounding and dtype == torch.bfloat16:
-            param = self.operands["param"].before
-            bits = rounding.draw(param, self.rounding_key, torch.tensor(self.step))
-            number = ["param", *self.state_names].index(role)
+        dtype, case = self.operands[role].before.dtype, self.case
+        has_extra = role == "param" and "extra" in self.operands
+        stochastic = case.stochastic_rounding and dtype == torch.bfloat16
+        if dtype.is_floating_point and not (has_extra or stochastic):
+            return values.to(dtype)
+        ordered = self.operands[self.state_names[0] if case.codes and self.state_names else "param"]
+        bits = rounding.draw(ordered.before, self.rounding_key, torch.tensor(self.step))
+        number = ["param", *self.state_names].index(role)
+        if has_extra:
+            return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
+        if stochastic:
             return rounding.round_stochastically(values.float(), bits, number)
-        return values.to(dtype)
+        return formats.rounded(
+            values, 3, (bits % 2**20 if number == 1 else bits // 2**12).double() / 2**20
+        )

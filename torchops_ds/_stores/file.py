@@ -88,9 +88,11 @@ class FileStore(Store):
     def run(self, tasks: Sequence[Task]) -> list[Any]:
         jobs, owners = [], []
         for number, task in enumerate(tasks):
-            whole = task.needs_whole_members
             for member, (tensors, arrays) in enumerate(task.members()):
-                jobs.append(Job(tensors, tensors[0], self._places_of(arrays), whole))
+                like = arrays[0] if task.in_blocks and arrays else tensors[0]
+                strided = task.in_blocks and not all(each.is_contiguous() for each in tensors)
+                whole = task.needs_whole_members or (strided and bool(arrays))
+                jobs.append(Job(tensors, like, self._places_of(arrays), whole))
                 owners.append((number, member))
         places = [place for job in jobs for place, _ in job.arrays if place]
         if len(set(places)) < len(places):  # one would be read before the other is written

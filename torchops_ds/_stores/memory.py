@@ -47,6 +47,10 @@ class Task(Protocol):
     @property
     def needs_whole_members(self) -> bool: ...
 
+    @property
+    def in_blocks(self) -> bool:
+        """If so the arrays are row-major, and a part must start where a page of them does."""
+
     def members(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
         """The tensors and the arrays of each."""
 

@@ -25,7 +25,7 @@ class _Group:
         tensors = [_on_host(op, *named) for named in self.slots[slot]]
         stale = _on_host(op, *self.stale) if self.stale else None
         _C.check_slot(op, tensors, stale or ("stale", None))
-        return _C.ZenFlowMember(index, tensors, stale, False, None, 0, 0)
+        return _C.ZenFlowMember(index, tensors, stale)
 
 
 @dataclass

@@ -94,6 +94,8 @@ class Batch:
         self.states: list[list[torch.Tensor]] = []
         self.steps: list[torch.Tensor] = []
         self.masters: list[torch.Tensor] | None = None
+        """Or extra bits."""
+        self.scales: list[torch.Tensor] | None = None
         self.rounding_keys: list[int] | None = None
 
     def gather_inputs(self) -> None:
@@ -108,16 +110,20 @@ class Batch:
         """Raises KeyError if some state has yet to be created."""
         states = [state[param] for param in self.owners]
         self.steps = [entry["step"] for entry in states]
-        arrays = [[entry[name] for entry in states] for name in self.rule.states]
+        suffix = _encoding.CODES if _encoding.has_codes(self.group) else ""
+        arrays = [[entry[name + suffix] for entry in states] for name in self.rule.states]
         if any([array is None for each in arrays for array in each]):  # as torch's SGD allows
             raise KeyError
         self.states = [self._local(each) for each in arrays]
-        if self.group["master_weights"]:
+        if suffix and arrays:
+            names = [name + _encoding.SCALES for name in self.rule.states]
+            self.scales = [entry[name] for entry in states for name in names]
+        if (low_bits := _encoding.low_bits_name(self.group)) is not None:
             pairs = zip(self.owners, states, strict=True)
             self.masters = self._local(
-                [entry[_encoding.MASTER] for param, entry in pairs if param.dtype in NARROW_DTYPES]
+                [entry[low_bits] for param, entry in pairs if param.dtype in NARROW_DTYPES]
             )
-        if self.group["stochastic_rounding"]:
+        if _encoding.draws(self.group):
             seed, sharded = int(self.group["rounding_seed"]), self.place.sharding is not None
             self.rounding_keys = [
                 _encoding.rounding_key(
@@ -130,7 +136,12 @@ class Batch:
         """Raise what the op would, and change nothing."""
         inputs = (self.rule.number, self.params, self.grads, self.scalars)
         state = (self.steps, self.masters, self.rounding_keys, *self.states)
-        torch.ops.deepspeed._check_step_.default(gate, *inputs, *state, host_state=host_state)
+        options = {
+            "host_state": host_state,
+            "scales": self.scales,
+            "stochastic_rounding": bool(self.group["stochastic_rounding"]),
+        }
+        torch.ops.deepspeed._check_step_.default(gate, *inputs, *state, **options)
 
     def scalar(self, value: float | torch.Tensor) -> torch.Tensor:
         return as_scalar(value, self.place.device)

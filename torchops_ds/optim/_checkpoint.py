@@ -1,4 +1,4 @@
-"""Reads a `state_dict`: ours, torch.optim's, or that of DeepSpeed's class of the same name."""
+"""Writes a `state_dict`, and reads one: ours, torch.optim's, or DeepSpeed's."""
 
 import copy
 import reprlib
@@ -8,12 +8,13 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._checks import refuse, shape_text
+from .. import _torch_internals as internals
+from .._checks import dtype_text, refuse, shape_text
 from .._rules import RULES
-from . import _handover, _options, _shards
-from ._encoding import MASTER
+from . import _encoding, _handover, _options, _scales, _shards
+from ._encoding import CODES, LOW_BITS, MASTER, SCALES
 from ._family import Family
-from ._values import Group, normalized
+from ._values import FORMAT_VERSION, Group, normalized, storable
 
 State = dict[str, Any]
 
@@ -26,9 +27,25 @@ class Checkpoint(NamedTuple):
 
     groups: list[Group]
     states: list[dict[torch.Tensor, State]]
-    """Group by group, with `step` as a float."""
+    """Group by group, with `step` as a float and scales as Scales."""
     others: dict[Any, Any]
     """Entries of the state that belong to no parameter."""
+
+
+def make_storable(optimizer: Any, saved: dict[str, Any]) -> None:
+    """The first hook on torch's `state_dict`."""
+    saved["param_groups"] = [*map(storable, saved["param_groups"])]
+    may_be_cut = internals.is_within_a_distributed_checkpoint()
+    names = [name + SCALES for name in optimizer._family.states]
+    for packed, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        for key, param in zip(packed["params"], group["params"], strict=True):
+            state = saved["state"].get(key, {})
+            found = [name for name in names if name in state]
+            if found and (may_be_cut or _shards.is_sharded(param)):
+                saved["state"][key] = {
+                    **state,
+                    **{n: _scales.spread(state[n], param) for n in found},
+                }
 
 
 def read(
@@ -53,11 +70,10 @@ def read(
         for param, state in found.items():
             _keep_given_master(state, optimizer.state.get(param, {}))
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
-        groups.append(
-            {**group, "params": ours["params"], "format_version": _options.FORMAT_VERSION}
-        )
+        groups.append({**group, "params": ours["params"], "format_version": FORMAT_VERSION})
         states.append(found)
-    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and family.states[0] in v]
+    first = {family.states[0], family.states[0] + CODES}
+    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and first & v.keys()]
     if strays and not any(states):
         expected = "the keys that the groups list under 'params'"
         refuse(owner, "state_dict['state']", expected, f"moments under {strays[0]!r}")
@@ -88,14 +104,20 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
 def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
     """The saved group, with the options that it lacks taken from ours."""
     options = copy.deepcopy({key: value for key, value in theirs.items() if key != "params"})
-    kept = {name: ours[name] for name in _handover.OPTIONS if keep_options}
-    return {**ours, **options, **kept, "params": theirs["params"]}
+    merged = {**ours, **options, "params": theirs["params"]}
+    # We write this option only where it is set.
+    if "format_version" in theirs and "extra_weight_bits" not in theirs:
+        merged.pop("extra_weight_bits", None)
+    for name in _handover.OPTIONS if keep_options else ():
+        merged.pop(name, None)
+        merged.update({name: ours[name]} if name in ours else {})
+    return merged
 
 
 def _keep_given_master(saved: State, live: State) -> None:
     """A framework resumes after `set_master_weights`. Weights that it loads still win."""
-    if MASTER in live and MASTER not in saved and live["step"] == 0:
-        saved[MASTER] = live[MASTER]
+    if LOW_BITS.keys().isdisjoint(saved) and "step" in live and live["step"] == 0:
+        saved.update({name: live[name] for name in LOW_BITS if name in live})
 
 
 def _group_states(
@@ -114,24 +136,31 @@ def _group_states(
             state = {"step": group.get("step") if family.has_counts else 1, **saved}
             # Torch's SGD may keep None for a state that has not begun.
             state = {k: v for k, v in state.items() if v is not None or k not in family.states}
-            _check_state(owner, f"state_dict['state'][{key!r}]", state, param, family)
+            where = f"state_dict['state'][{key!r}]"
+            _check_state(owner, where, state, param, family)
             states[param] = {**state, "step": float(state["step"])}
-            for name in state.keys() & {*family.states, MASTER}:
+            for name in state.keys() & _encoding.names_of(family.states):
                 states[param][name] = _shards.split_like(param, state[name])
+            for name in (each + SCALES for each in family.states if each + CODES in state):
+                states[param][name] = _scales.read(
+                    owner, f"{where}[{name!r}]", state.get(name), param
+                )
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
     largest = max((state["step"] for state in states.values()), default=0.0)
     starts_at_zero = not family.first_value(group)
     for state in states.values():
-        begun = (state[name].any() for name in family.needed_states if starts_at_zero)
+        begun = (
+            state[name].any() for name in family.needed_states if starts_at_zero and name in state
+        )
         if "step" in group or (state["step"] == 0 < largest and any(begun)):
             state["step"] = largest
     return states
 
 
 def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
-    present = [key for key, value in state.items() if value is not None]
+    present = [str(key).removesuffix(CODES) for key, value in state.items() if value is not None]
     needed = ["step", *family.needed_states]
     foreign = _STATES_OF_ALL_RULES - set(family.states)
     if not set(needed) <= set(present) or foreign & set(present):
@@ -140,15 +169,26 @@ def _check_state(owner: str, name: str, state: State, param: torch.Tensor, famil
         )
     if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
         refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
-    for key in (*family.states, MASTER):
-        if key in state:
-            check_like(owner, f"{name}[{key!r}]", state[key], param)
+    integers = {**LOW_BITS, **{each + CODES: _encoding.code_dtype(each) for each in family.states}}
+    for key in filter(state.__contains__, _encoding.names_of(family.states)):
+        check_like(
+            owner,
+            f"{name}[{key!r}]",
+            state[key],
+            param,
+            None if key == MASTER else integers.get(key),
+        )
 
 
-def check_like(owner: str, name: str, value: Any, param: torch.Tensor) -> None:
-    """Whether `value` can be copied into the state of `param`."""
-    if not isinstance(value, torch.Tensor) or not value.is_floating_point():
-        refuse(owner, name, "a tensor of floats", getattr(value, "dtype", type(value).__name__))
+def check_like(
+    owner: str, name: str, value: Any, param: torch.Tensor, dtype: torch.dtype | None = None
+) -> None:
+    """Whether `value` can be copied into the state of `param`. Without `dtype`, any float can."""
+    if not isinstance(value, torch.Tensor) or not (
+        value.dtype == dtype if dtype else value.is_floating_point()
+    ):
+        expected = f"a tensor of {dtype_text(dtype) if dtype else 'floats'}"
+        refuse(owner, name, expected, getattr(value, "dtype", type(value).__name__))
     if value.shape != param.shape:
         expected = f"shape {shape_text(param.shape)} (like its parameter)"
         refuse(owner, name, expected, shape_text(value.shape))

@@ -68,11 +68,12 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         max_grad_norm: clip to this L2 norm over all groups, and skip a step whose norm is not
             finite. 0 or None is off.
         state_dtype: of the rule's state. None is the parameter's, or float32 for a float16
-            parameter or one with a master.
+            parameter or one with a master or extra bits. int8 has a scale for each 128 elements.
         master_weights: keep and update a float32 copy of each 16-bit parameter.
+        extra_weight_bits: 8 or 16 more bits beside each bfloat16 weight, in place of a master.
         stochastic_rounding: round bfloat16 weights and state without bias.
-        rounding_seed: chooses the random bits of that rounding.
-        keep_options: loading keeps the five options above, and converts the state.
+        rounding_seed: chooses the random bits of all rounding.
+        keep_options: loading keeps the six options above, and converts the state.
         norm_group: a process group whose ranks step different parameters, as pipeline stages do.
             The clipping norm then spans them.
         swap_dir: keep the state in a file there, with the same results to the bit. The folder is
@@ -103,6 +104,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         max_grad_norm: float | None = 0.0,
         state_dtype: torch.dtype | str | None = None,
         master_weights: bool = False,
+        extra_weight_bits: int = 0,
         stochastic_rounding: bool = False,
         rounding_seed: int = 0,
         keep_options: bool = False,
@@ -117,7 +119,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         name = self._name
         defaults.update(maximize=maximize, max_grad_norm=max_grad_norm, state_dtype=state_dtype)
         defaults.update(master_weights=master_weights, stochastic_rounding=stochastic_rounding)
-        defaults.update(rounding_seed=rounding_seed, format_version=_options.FORMAT_VERSION)
+        defaults.update(rounding_seed=rounding_seed, format_version=_values.FORMAT_VERSION)
+        if extra_weight_bits:  # a group key that is always there would keep old checkpoints out
+            defaults.update(extra_weight_bits=extra_weight_bits)
         defaults = _values.normalized(defaults, defaults)
         _options.check_group(name, self._family, defaults, [])
         _options.check_torchs_keywords(
@@ -221,7 +225,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         super().add_param_group(param_group)
         try:
-            param_group.update(_values.normalized(param_group, self.defaults))
+            param_group.update(
+                _values.normalized(param_group, [*self.defaults, "extra_weight_bits"])
+            )
             _options.check_group(self._name, self._family, param_group, param_group["params"])
             _options.check_one_clipping_norm(self._name, self.param_groups)
         except ValueError:
@@ -233,11 +239,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Each group's `state_dtype` is a name, such as "bfloat16", or None."""
         self._settle()
-
-        def make_storable(_: Any, saved: dict[str, Any]) -> None:
-            saved["param_groups"] = [*map(_values.storable, saved["param_groups"])]
-
-        with self.register_state_dict_post_hook(make_storable, prepend=True):
+        with self.register_state_dict_post_hook(_checkpoint.make_storable, prepend=True):
             return super().state_dict()
 
     @internals.never_traced
@@ -264,7 +266,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
     def set_master_weights(
         self, model: torch.nn.Module, weights: Mapping[str, torch.Tensor]
     ) -> None:
-        """Start the masters of a 16-bit `model` from `weights`, its float32 `state_dict`.
+        """Start the masters or extra bits of a 16-bit `model` from its float32 `state_dict`.
 
         The optimizer's parameters become those values, rounded. Other entries are not read.
         """
@@ -516,6 +518,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         self._store.expect_whole()
         members = []
         for group, indices in zip(self.param_groups, wanted, strict=True):
+            _encoding.check_group(self._name, group)
             for index in indices:
                 _options.check_param(self._name, self._family, group, index, group["params"][index])
                 members.append((group["params"][index], group))

@@ -5,39 +5,94 @@ from collections.abc import Iterable
 import torch
 
 from .._checks import FLOAT_DTYPES, NARROW_DTYPES, dtype_text, refuse
+from .._rules import NEVER_NEGATIVE
+from ..portable.encodings import EXTRA_DTYPES
 from ._values import Group, named_dtype
 
 MASTER = "master_param"
+EXTRAS = {bits: f"extra_{bits}_bits" for bits in EXTRA_DTYPES}
+LOW_BITS = {MASTER: torch.float32, **{EXTRAS[bits]: dtype for bits, dtype in EXTRA_DTYPES.items()}}
+"""The arrays that keep what a 16-bit weight cannot. A parameter uses one at most."""
+
+# Under a state's own name, torch's classes and distributed checkpoints would cast codes to floats.
+CODES, SCALES = "_codes", "_scales"
 
 
-def has_master(param: torch.Tensor, group: Group) -> bool:
-    return group["master_weights"] and param.dtype in NARROW_DTYPES
+def has_codes(group: Group) -> bool:
+    return named_dtype(group["state_dtype"]) == torch.int8
+
+
+def is_encoded(group: Group) -> bool:
+    return has_codes(group) or bool(group.get("extra_weight_bits"))
+
+
+def draws(group: Group) -> bool:
+    return group["stochastic_rounding"] or is_encoded(group)
+
+
+def low_bits_name(group: Group) -> str | None:
+    bits = group.get("extra_weight_bits")
+    return MASTER if group["master_weights"] else EXTRAS.get(bits, "") if bits else None
+
+
+def low_bits_of(param: torch.Tensor, group: Group) -> str | None:
+    return low_bits_name(group) if param.dtype in NARROW_DTYPES else None
 
 
 def state_dtype(param: torch.Tensor, group: Group) -> torch.dtype:
     if group["state_dtype"] is not None:
         return named_dtype(group["state_dtype"])
     # A float16 variance underflows, and the step then explodes.
-    wide = param.dtype == torch.float16 or has_master(param, group)
+    wide = param.dtype == torch.float16 or low_bits_of(param, group)
     return torch.float32 if wide else param.dtype
 
 
+def code_dtype(state: str) -> torch.dtype:
+    return torch.uint8 if state in NEVER_NEGATIVE else torch.int8
+
+
 def arrays(param: torch.Tensor, group: Group, states: Iterable[str]) -> dict[str, torch.dtype]:
-    dtypes = dict.fromkeys(states, state_dtype(param, group))
-    if has_master(param, group):
-        dtypes[MASTER] = torch.float32
+    """Those of the parameter's shape. Codes also have scales."""
+    if has_codes(group):
+        dtypes = {state + CODES: code_dtype(state) for state in states}
+    else:
+        dtypes = dict.fromkeys(states, state_dtype(param, group))
+    if name := low_bits_of(param, group):
+        dtypes[name] = LOW_BITS[name]
     return dtypes
 
 
+def scales_name(codes_name: str) -> str:
+    return codes_name.removesuffix(CODES) + SCALES
+
+
+def names_of(states: Iterable[str]) -> list[str]:
+    """Every name that an array of the parameter's shape can have."""
+    return [*states, *(state + CODES for state in states), *LOW_BITS]
+
+
+def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
+    """What the arrays are laid out like beside codes. It need not have the values."""
+    return tensor if tensor.is_contiguous() else tensor.new_empty(()).expand(tensor.shape)
+
+
 def check_group(owner: str, group: Group) -> None:
-    dtype, stochastic = group["state_dtype"], group["stochastic_rounding"]
-    if dtype is not None and dtype not in FLOAT_DTYPES:
-        expected = "None, or float32, bfloat16, float16 or float64, as torch's dtype or by name"
+    dtype, stochastic = named_dtype(group["state_dtype"]), group["stochastic_rounding"]
+    if dtype is not None and dtype not in (*FLOAT_DTYPES, torch.int8):
+        expected = (
+            "None, or float32, bfloat16, float16, float64 or int8, as torch's dtype or by name"
+        )
         refuse(owner, "state_dtype", expected, repr(dtype))
+    bits = group.get("extra_weight_bits", 0)
+    if bits not in (0, *EXTRAS):
+        refuse(owner, "extra_weight_bits", "0, 8 or 16", repr(bits))
+    if bits and group["master_weights"]:
+        refuse(owner, "extra_weight_bits", "0 with master_weights (they take its place)", bits)
     if stochastic and dtype == torch.float16:
         refuse(owner, "state_dtype", "bfloat16 or float32 with stochastic_rounding", "float16")
-    if stochastic and group["master_weights"] and dtype != torch.bfloat16:
-        expected = "False with master_weights, unless state_dtype is bfloat16 (nothing to round)"
+    if stochastic and low_bits_name(group) and dtype not in (torch.bfloat16, torch.int8):
+        option = "extra_weight_bits" if bits else "master_weights"
+        expected = f"False with {option}, unless state_dtype is bfloat16 (nothing to round)"
         refuse(owner, "stochastic_rounding", expected, True)
 
 
@@ -49,6 +104,8 @@ def check_param(owner: str, group: Group, name: str, param: torch.Tensor) -> Non
         refuse(
             owner, name, f"float64 if and only if state_dtype is (it is {dtype_text(dtype)})", got
         )
+    if group.get("extra_weight_bits") and param.dtype == torch.float16:
+        refuse(owner, name, "bfloat16 with extra_weight_bits (or use master_weights)", got)
     if (
         group["stochastic_rounding"]
         and param.dtype == torch.float16

@@ -8,9 +8,16 @@ import torch
 
 from .._checks import dtype_text
 from . import _encoding
-from ._values import Group
+from ._values import FORMAT_WITH_EXTRA_BITS, Group
 
-OPTIONS = ("master_weights", "state_dtype", "stochastic_rounding", "rounding_seed", "max_grad_norm")
+OPTIONS = (
+    "master_weights",
+    "extra_weight_bits",
+    "state_dtype",
+    "stochastic_rounding",
+    "rounding_seed",
+    "max_grad_norm",
+)
 """Those that `keep_options` keeps."""
 
 _TURNED_OFF = (
@@ -20,7 +27,8 @@ _TURNED_OFF = (
 _INCOMPLETE = (
     "the checkpoint's options call for state that it lacks: {}. torch.distributed.checkpoint fills "
     "only the tensors that an optimizer has, in their dtypes, so build it with the saved "
-    "master_weights and state_dtype; or with keep_options=True, to convert the state."
+    "master_weights, extra_weight_bits and state_dtype; or with keep_options=True, to convert the "
+    "state."
 )
 _NO_PLACE = (
     "the checkpoint has {} for parameters that are not of 16 bits here, and they are dropped. To "
@@ -44,6 +52,10 @@ def losses(
     for name in ("master_weights", "stochastic_rounding"):
         if ours[name] and not loaded[name]:
             yield Loss(_TURNED_OFF, f"{name}=True")
+    if ours.get("extra_weight_bits") not in (None, 0, loaded.get("extra_weight_bits")):
+        yield Loss(_TURNED_OFF, f"extra_weight_bits={ours['extra_weight_bits']}")
+    if loaded["format_version"] == FORMAT_WITH_EXTRA_BITS and not loaded.get("extra_weight_bits"):
+        yield Loss(_INCOMPLETE, "extra bits")
     if ours["state_dtype"] not in (None, loaded["state_dtype"]):
         yield Loss(_TURNED_OFF, f"state_dtype={ours['state_dtype']}")
     asked, got = ours["max_grad_norm"], loaded["max_grad_norm"]
@@ -51,11 +63,13 @@ def losses(
         yield Loss(_TURNED_OFF, f"max_grad_norm={asked}")
 
     for param, state in states.items():
-        with_master = as_saved.get("master_weights") and _encoding.has_master(param, loaded)
-        if with_master and _encoding.MASTER not in state:
-            yield Loss(_INCOMPLETE, "master weights")
-        if as_saved.get("master_weights") and not with_master and _encoding.MASTER in state:
-            yield Loss(_NO_PLACE, "master weights")
+        name = _encoding.low_bits_name({"master_weights": False, **as_saved})
+        subject = "master weights" if name == _encoding.MASTER else "extra bits"
+        with_master = name and _encoding.low_bits_of(param, loaded)
+        if with_master and name not in state:
+            yield Loss(_INCOMPLETE, subject)
+        if name and not with_master and name in state:
+            yield Loss(_NO_PLACE, subject)
         dtype = _encoding.state_dtype(param, loaded)
         found = [state[name].dtype for name in state_names if name in state]
         demanded = with_master or as_saved.get("state_dtype") is not None

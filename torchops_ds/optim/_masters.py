@@ -1,4 +1,4 @@
-"""Float32 weights into an optimizer's masters, and out of them again."""
+"""Float32 weights into an optimizer's masters or extra bits, and out of them again."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -6,6 +6,7 @@ from typing import Any
 import torch
 
 from .._checks import NARROW_DTYPES, dtype_text, refuse
+from ..portable import encodings
 from . import _encoding, _shards
 from ._checkpoint import State, check_like
 from ._values import Group
@@ -38,14 +39,16 @@ def checked_weights(
             if name in weights:  # a tied weight may be stored under one of its names only
                 values[param] = value = weights[name]
                 check_like(owner, f"weights[{name!r}]", value, param)
-                if _encoding.has_master(param, groups[param]) and value.dtype in NARROW_DTYPES:
+                if _encoding.low_bits_of(param, groups[param]) and value.dtype in NARROW_DTYPES:
                     expected = "float32 (take the state_dict before the model is cast)"
                     refuse(owner, f"weights[{name!r}]", expected, dtype_text(value.dtype))
     for param, name in first_names.items():
         if param not in values:
             refuse(owner, "weights", f"the key {name!r}", f"{len(weights)} others")
-    if not any(_encoding.has_master(param, groups[param]) for param in values):
-        expected = "16-bit parameters and master_weights=True (cast the model first)"
+    if not any(_encoding.low_bits_of(param, groups[param]) for param in values):
+        expected = (
+            "16-bit parameters and master_weights=True or extra_weight_bits (cast the model first)"
+        )
         refuse(owner, "model", expected, "no parameter with a master")
     return values
 
@@ -56,6 +59,15 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
         value = _shards.local_grad(param, value)
     if _encoding.MASTER in state:
         value = _shards.local(state[_encoding.MASTER]).copy_(value)
+    elif name := next((name for name in _encoding.LOW_BITS if name in state), None):
+        extra, whole = _shards.local(state[name]), value.float()
+        # Only a weight whose ties round away from 0 leaves a remainder that 16 bits can hold.
+        value = (
+            whole.bfloat16()
+            if extra.dtype == torch.int8
+            else encodings.split(whole, extra.dtype)[0]
+        )
+        extra.copy_(encodings.remainder(whole, value, extra.dtype))
     _shards.local(param).copy_(value)
     torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
 
@@ -65,8 +77,10 @@ def _widened(weight: torch.Tensor, master: torch.Tensor | None) -> torch.Tensor:
     wide = narrow.float()
     if master is not None:
         master = _shards.local(master).to(narrow.device)
-        # Note [Stale masters] in csrc/ops/common/element.h.
-        torch.where(master.to(narrow.dtype) == narrow, master, wide, out=wide)
+        if master.is_floating_point():  # Note [Stale masters] in csrc/ops/common/element.h
+            torch.where(master.to(narrow.dtype) == narrow, master, wide, out=wide)
+        else:
+            wide = encodings.join(narrow, master)
     return _shards.spread_like(weight, wide)
 
 
@@ -82,8 +96,7 @@ def float32_entries(
         if not isinstance(value, torch.Tensor):
             continue
         if value not in done and value.dtype in NARROW_DTYPES:
-            has_master = value in groups and _encoding.has_master(value, groups[value])
-            master = states.get(value, {}).get(_encoding.MASTER) if has_master else None
-            done[value] = _widened(value, master)
+            low_bits = _encoding.low_bits_of(value, groups[value]) if value in groups else None
+            done[value] = _widened(value, states.get(value, {}).get(low_bits or ""))
         entries[name] = done.setdefault(value, value.detach())
     return entries

@@ -9,9 +9,7 @@ from .. import _checks as checks
 from .._checks import dtype_text, number_text, refuse
 from . import _encoding, _shards
 from ._family import Family
-from ._values import Group, plain
-
-FORMAT_VERSION = 1
+from ._values import FORMAT_WITH_EXTRA_BITS, Group, plain
 
 _SWITCHES = ("set_grad_none", "maximize", "master_weights", "stochastic_rounding")
 
@@ -97,8 +95,8 @@ def check_group(
     owner: str, family: Family, group: Group, params: Sequence[torch.Tensor], ranges: bool = True
 ) -> None:
     """A normalized group, from the constructor or from a checkpoint."""
-    if group["format_version"] > FORMAT_VERSION:
-        expected = f"at most {FORMAT_VERSION} (upgrade torchops_ds to load this)"
+    if group["format_version"] > FORMAT_WITH_EXTRA_BITS:
+        expected = f"at most {FORMAT_WITH_EXTRA_BITS} (upgrade torchops_ds to load this)"
         refuse(owner, "format_version", expected, group["format_version"])
     for name in (*_SWITCHES, *(each.key for each in family.inputs if each.kind == "flag")):
         switch(owner, name, group.get(name, False))

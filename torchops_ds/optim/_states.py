@@ -6,9 +6,10 @@ from typing import Any, NamedTuple
 import torch
 
 from .._stores.memory import Need, Store
-from . import _encoding, _shards
+from ..portable.encodings import block_count
+from . import _conversion, _encoding, _shards
 from ._checkpoint import Checkpoint, State
-from ._encoding import MASTER
+from ._encoding import CODES, LOW_BITS, MASTER, SCALES
 from ._family import Family
 from ._values import Group
 
@@ -21,94 +22,169 @@ class _Order(NamedTuple):
     param: torch.Tensor
     dtype: torch.dtype
     value: Any
+    """A number, a tensor, or the _conversion.Values to fill it with."""
+    row_major: bool = False
+
+    @property
+    def is_small(self) -> bool:
+        """Such a tensor stays beside its parameter when the arrays are in a file."""
+        return self.name == "step" or self.name.endswith(SCALES)
+
+    def need(self) -> Need:
+        like, value = _shards.local(self.param), 0 if callable(self.value) else self.value
+        if self.is_small:
+            shape = () if self.name == "step" else (block_count(like.numel()),)
+            return Need(torch.empty((), device=like.device).expand(shape), self.dtype, value)
+        like = _encoding.in_row_major_order(like) if self.row_major else like
+        return Need(
+            like,
+            self.dtype,
+            _conversion.shard_of(self.param, value) if torch.is_tensor(value) else value,
+        )
 
 
 def _deliver(store: Store, orders: Sequence[_Order]) -> None:
     """Nothing changes unless all can be made."""
-    counts, arrays = (
-        [o for o in orders if (o.name == "step") is wanted] for wanted in (True, False)
-    )
-    scalars = {
-        device: torch.empty((), device=device) for device in {o.param.device for o in counts}
-    }
-    made = store.make_counts([Need(scalars[o.param.device], o.dtype, o.value) for o in counts])
-    needs = [Need(_shards.local(o.param), o.dtype, _shard_of(o.param, o.value)) for o in arrays]
-    made += map(_shards.spread_like, [order.param for order in arrays], store.make(needs))
-    for order, tensor in zip([*counts, *arrays], made, strict=True):
-        order.state[order.name] = tensor
+    small, arrays = ([o for o in orders if o.is_small is wanted] for wanted in (True, False))
+    tensors = store.make_counts([o.need() for o in small]) + store.make([o.need() for o in arrays])
+    made = {(id(o.state), o.name): each for o, each in zip(small + arrays, tensors, strict=True)}
+    for order in arrays:
+        if callable(order.value):
+            scales = made.get((id(order.state), _encoding.scales_name(order.name)))
+            _conversion.fill(made[id(order.state), order.name], order.value, scales)
+    for order in small + arrays:
+        tensor = made[id(order.state), order.name]
+        order.state[order.name] = (
+            tensor if order.is_small else _shards.spread_like(order.param, tensor)
+        )
 
 
-def _shard_of(param: torch.Tensor, value: Any) -> Any:
-    if not torch.is_tensor(value):
-        return value
-    sharded = _shards.is_sharded(param) and _shards.is_sharded(value)
-    return _shards.local_grad(param, value.detach()) if sharded else value.detach()
+def _orders(
+    state: State, name: str, member: Member, dtype: torch.dtype, source: State, first: float
+) -> list[_Order]:
+    """For the array `name`, with what `source` has of it in any encoding, or else `first`."""
+    param, group = member
+    order = _Order(state, name, param, dtype, source.get(name), _encoding.has_codes(group))
+    value, own_name = order.value, name.removesuffix(CODES)
+    if name in LOW_BITS:
+        if value is None:
+            value = _conversion.low_bit_values(source, name, param) or (
+                param if name == MASTER else 0
+            )
+        return [order._replace(value=value)]
+    if name == own_name:
+        if value is None:
+            value = _conversion.state_values(source, name, param) or first
+        return [order._replace(value=value)]
+
+    scales = None
+    if value is not None and own_name + SCALES in source:
+        scales = _conversion.scales_in(source, own_name).of_blocks(_shards.local(param).numel())
+    if scales is None:
+        value = _conversion.state_values(source, own_name, param) or (
+            first and (lambda run: torch.full((run.stop - run.start,), first, device="cpu"))
+        )
+    return [
+        order._replace(value=value),
+        _Order(state, own_name + SCALES, param, torch.uint8, 0 if scales is None else scales),
+    ]
+
+
+def _drop_other_encodings(state: State, names: Iterable[str]) -> None:
+    for name in names:
+        own_name = name.removesuffix(CODES)
+        others = (
+            LOW_BITS
+            if name in LOW_BITS
+            else [name + CODES, name + SCALES]
+            if name == own_name
+            else [own_name]
+        )
+        for other in set(others) - {name}:
+            state.pop(other, None)
 
 
 def complete(store: Store, family: Family, members: Iterable[Member], states: Any) -> None:
-    """Give each parameter the state that it lacks."""
+    """Give each parameter the state that it lacks. What it has in another encoding is converted."""
     orders = []
     for param, group in members:
         state, names = states[param], family.rule_of(group).states
         arrays = _encoding.arrays(param, group, names)
-        lacking = [name for name in arrays if state.get(name) is None]
-        begins = not set(lacking).isdisjoint(names)
+        begins = any(state.get(name) is None and name + CODES not in state for name in names)
         if "step" not in state or (begins and not family.has_counts):
             taken = bool(names) and not begins and not family.has_counts
             orders.append(_Order(state, "step", param, torch.float32, float(taken)))
-        for name in lacking:
-            value = param if name == MASTER else family.first_value(group)
-            orders.append(_Order(state, name, param, arrays[name], value))
+        for name, dtype in arrays.items():
+            lacks_scales = name.endswith(CODES) and _encoding.scales_name(name) not in state
+            if state.get(name) is None or lacks_scales:
+                orders += _orders(
+                    state, name, (param, group), dtype, state, family.first_value(group)
+                )
     _deliver(store, orders)
+    for order in orders:
+        _drop_other_encodings(order.state, [order.name])
 
 
 def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: Any) -> bool:
     """Copy to the store what it cannot take where it lies. Returns whether there was any."""
-    orders = []
+    orders, names = [], _encoding.names_of(family.states)
     for param in params:
         state, like = states.get(param, {}), _shards.local(param)
         if "step" in state and state["step"].device != param.device:
             orders.append(_Order(state, "step", param, torch.float32, float(state["step"])))
-        for name in (*family.states, MASTER):
+        scales = [name + SCALES for name in family.states if name + SCALES in state]
+        orders += [
+            _Order(state, n, param, torch.uint8, state[n])
+            for n in scales
+            if state[n].device != like.device
+        ]
+        like = _encoding.in_row_major_order(like) if scales else like
+        for name in names:
             array = state.get(name)
             fits = array is not None and array.shape == param.shape
             if fits and not store.takes(_shards.local(array), like):
-                orders.append(_Order(state, name, param, array.dtype, array))
+                orders.append(_Order(state, name, param, array.dtype, array, bool(scales)))
     if orders:
         _deliver(store, orders)
     return bool(orders)
 
 
 def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> dict[Any, State]:
-    """Copies of the checkpoint's states, each in the dtypes that its group calls for."""
+    """Copies of the checkpoint's states, each in the encoding that its group calls for."""
     restored, orders = {}, []
     for group, states in zip(checkpoint.groups, checkpoint.states, strict=True):
         for param, saved in states.items():
-            names = [name for name in family.states if name in saved]
+            names = [name for name in family.states if name in saved or name + CODES in saved]
             arrays = _encoding.arrays(param, group, names)
             state = restored[param] = {"step": None, **arrays, **saved}
-            if MASTER not in arrays:
-                state.pop(MASTER, None)
-            # A distributed checkpoint is read into the live state, which needs no second file.
-            now = live.get(param, {})
-            kept = [
-                n for n in arrays if _is_live_in_a_file(store, saved.get(n), now.get(n), arrays[n])
+            _drop_other_encodings(state, arrays)
+            for name in LOW_BITS.keys() - arrays.keys():
+                state.pop(name, None)
+            own = [
+                order
+                for name, dtype in arrays.items()
+                for order in _orders(state, name, (param, group), dtype, saved, 0.0)
             ]
-            if kept and now.get("step") == saved["step"]:
+            now = live.get(param, {})
+            new = [order for order in own if not _is_live(store, order, now.get(order.name))]
+            if len(new) < len(own) and now.get("step") == saved["step"]:
                 state["step"] = now["step"]
             else:
                 orders.append(_Order(state, "step", param, torch.float32, saved["step"]))
-            for name in (name for name in arrays if name not in kept):
-                orders.append(_Order(state, name, param, arrays[name], saved.get(name, param)))
+            orders += new
     _deliver(store, orders)
     return restored
 
 
-def _is_live_in_a_file(store: Store, saved: Any, live: Any, dtype: torch.dtype) -> bool:
-    if not (store.on_host and torch.is_tensor(live) and saved is not None and saved.dtype == dtype):
+def _is_live(store: Store, order: _Order, live: Any) -> bool:
+    """A distributed checkpoint is read into the live state. Where room is short, that is kept."""
+    saved, is_short = order.value, store.on_host or not order.dtype.is_floating_point
+    if not (
+        is_short and torch.is_tensor(live) and torch.is_tensor(saved) and saved.dtype == order.dtype
+    ):
         return False
     place = store.locate(_shards.local(saved))
-    return place is not None and place == store.locate(_shards.local(live))
+    return not order.is_small and place is not None and place == store.locate(_shards.local(live))
 
 
 def arrays_in(states: Iterable[Any]) -> Iterator[torch.Tensor]:

@@ -7,7 +7,9 @@ import torch
 
 from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES
+from .._rules import TWINS
 from .._stores.memory import Part, Store
+from ..portable.encodings import BLOCK, block_count
 from . import _encoding, _reports
 from ._batch import Batch, by_place, controls_on
 
@@ -19,10 +21,15 @@ class OpCall:
     """A store's Task. `sums` are for the second half of a step."""
 
     def __init__(self, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor) -> None:
+        self._is_twin = _encoding.is_encoded(batch.group)
+        op = TWINS[op] if self._is_twin else op
         self._op, self._batch, self._sums = getattr(torch.ops.deepspeed, op).default, batch, sums
         self.needs_whole_members = batch.rule.measure_op is not None
+        self.in_blocks = _encoding.has_codes(batch.group)
         self._options = controls_on(batch.place.device, controls)
         self._options["maximize"] = bool(batch.group["maximize"])
+        if self._is_twin:
+            self._options["stochastic_rounding"] = bool(batch.group["stochastic_rounding"])
         for declared in batch.rule.inputs:
             if declared.kind != "scalar":
                 value = declared.read(batch.group)
@@ -41,7 +48,7 @@ class OpCall:
         batch, keys, count = self._batch, self._batch.rounding_keys, len(self._batch.states)
         if parts is None:
             lists = [batch.params, batch.grads, *batch.states, batch.steps]
-            return self._call(lists, self._sums, batch.masters, keys, batch.owners)
+            return self._call(lists, self._sums, batch.masters, batch.scales, keys, batch.owners)
         rows = [[*part.tensors, *part.arrays[:count]] for part in parts]
         # A count advances with its parameter's last part.
         steps = [batch.steps[p.member] if p.last else batch.steps[p.member].clone() for p in parts]
@@ -49,22 +56,32 @@ class OpCall:
             [*map(list, zip(*rows, strict=True)), steps],
             [sums[parts[0].member : parts[-1].member + 1] for sums in self._sums],
             [master for part in parts for master in part.arrays[count:]] or None,
+            batch.scales and [scales for part in parts for scales in self._scales_of(part)],
             keys and [_encoding.key_moved_on(keys[part.member], part.position) for part in parts],
             [batch.owners[part.member] for part in parts],
         )
 
     def check_controls(self) -> None:
         """Raise what the op would of them, by running it on nothing."""
-        self._call([[] for _ in range(3 + len(self._batch.states))], (), None, None, [])
+        self._call([[] for _ in range(3 + len(self._batch.states))], (), None, None, None, [])
 
-    def _call(self, lists: Any, sums: Any, masters: Any, keys: Any, owners: Any) -> Any:
+    def _scales_of(self, part: Part) -> list[torch.Tensor]:
+        count, first = len(self._batch.states), part.position // BLOCK
+        own = (self._batch.scales or [])[part.member * count : (part.member + 1) * count]
+        return [scales[first : first + block_count(part.tensors[0].numel())] for scales in own]
+
+    def _call(
+        self, lists: Any, sums: Any, masters: Any, scales: Any, keys: Any, owners: Any
+    ) -> Any:
         arguments = (*lists, *self._batch.scalars, *sums)
         options = {**self._options, "master_params": masters, "rounding_keys": keys}
+        if self._is_twin:
+            options["scales"] = scales
         if torch.compiler.is_compiling():
             return self._op(*arguments, **options)
         # Bumping versions here spares the lists a second trip between Python and C++, and doing it
         # first finds the tensors in the cache, which the step then flushes.
-        written = [lists[0], *lists[2:], masters or []]
+        written = [lists[0], *lists[2:], masters or [], scales or []]
         for tensors in written if lists[0] is owners else [*written, owners]:
             torch.autograd.graph.increment_version(tensors)
         with internals.below_inplace_or_view():

@@ -11,8 +11,12 @@ from .._checks import FLOAT_DTYPES, dtype_text
 
 Group = dict[str, Any]
 
+FORMAT_VERSION = 1
+FORMAT_WITH_EXTRA_BITS = 2
+"""So that a reader which has no place for them can tell."""
+
 _DTYPES_BY_NAME = {
-    **{dtype_text(dtype): dtype for dtype in FLOAT_DTYPES},
+    **{dtype_text(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.int8)},
     **{"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16, "fp64": torch.float64},
     **{"float": torch.float32, "half": torch.float16, "double": torch.float64},
 }
@@ -60,4 +64,7 @@ def storable(group: Group) -> Group:
     """With `state_dtype` by name: torch.distributed.checkpoint cannot gather a torch.dtype."""
     options = normalized(group, group)
     dtype = options["state_dtype"]
-    return {**options, "state_dtype": None if dtype is None else dtype_text(dtype)}
+    options["state_dtype"] = None if dtype is None else dtype_text(dtype)
+    if options.get("extra_weight_bits"):
+        options["format_version"] = FORMAT_WITH_EXTRA_BITS
+    return options

@@ -1,5 +1,6 @@
 """Widens a call's tensors for the rules and narrows the results, without waiting for the device."""
 
+import itertools
 import math
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -9,7 +10,7 @@ import torch
 
 from .._call import Call
 from .._checks import NARROW_DTYPES, RATE
-from . import rounding
+from . import encodings, rounding
 
 Scalar = float | torch.Tensor
 """A number that the host knows, or a 0-dim tensor whose value it must not wait for."""
@@ -80,6 +81,9 @@ class Operands:
     master: torch.Tensor | None
     copy: torch.Tensor | None
     rounding_key: int | None
+    stochastic: bool
+    scales: list[torch.Tensor]
+    """If the states are codes."""
 
     def __post_init__(self) -> None:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
@@ -92,6 +96,8 @@ class Operands:
         param, master = self.param, self.master
         if master is None:
             return param.to(self._dtype)
+        if not master.is_floating_point():
+            return encodings.join(param, master)
         # Note [Stale masters] in csrc/ops/common/element.h.
         return torch.where(master.to(param.dtype) == param, master, param.to(self._dtype))
 
@@ -99,27 +105,54 @@ class Operands:
         return self.raw_grad.to(self._dtype) * self.settings.grad_shrink * self.settings.grad_factor
 
     def states(self) -> list[torch.Tensor]:
-        return [state.to(self._dtype) for state in self.stored]
+        if not self.scales:
+            return [state.to(self._dtype) for state in self.stored]
+        return [
+            encodings.decode(codes, encodings.for_each_element(scales.reshape(-1), codes.numel()))
+            for codes, scales in zip(self.stored, self.scales, strict=True)
+        ]
 
-    def store_states(self, *values: torch.Tensor) -> None:
-        for role, (state, value) in enumerate(zip(self.stored, values, strict=True)):
-            self._store(state, value, rounding.FIRST_STATE + role)
+    def store_states(self, *values: torch.Tensor) -> list[torch.Tensor]:
+        """Returns them as rounded."""
+        rounded = []
+        for number, (state, value) in enumerate(zip(self.stored, values, strict=True)):
+            if self.scales:
+                rounded.append(
+                    encodings.coarsen(value, encodings.state_dither(self._draw(), number))
+                )
+                codes, scales = encodings.encode(rounded[-1], state.dtype)
+                self._store(state, codes)
+                self._store(self.scales[number], scales.view(self.scales[number].shape))
+            else:
+                self._store(state, value, rounding.FIRST_STATE + number)
+                rounded.append(state)
+        return rounded
 
     def store_weight(self, value: torch.Tensor) -> None:
         """The last store of a step: it advances the count."""
         weight, copy = (self.param, self.copy) if self.master is None else (self.master, self.param)
-        self._store(weight, value, rounding.WEIGHT)
-        if copy is not None:
-            self._store(copy, weight, None)
+        if weight.is_floating_point():
+            self._store(weight, value, rounding.WEIGHT)
+            if copy is not None:
+                self._store(copy, weight)
+        else:
+            dither = (self._draw() & 0xFF).to(torch.int32) if weight.dtype == torch.int8 else 0
+            param, extra = encodings.split(value, weight.dtype, dither)
+            self._store(self.param, param)
+            self._store(weight, extra)
         if self.step is not None:
-            self._store(self.step, self.step + 1, None)
+            self._store(self.step, self.step + 1)
 
-    def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None) -> None:
-        key = self.rounding_key
-        if key is not None and role is not None and target.dtype == torch.bfloat16:
-            if self._bits is None:
-                self._bits = rounding.draw(self.param, key, torch.as_tensor(self.count))
-            value = rounding.round_stochastically(value.float(), self._bits, role)
+    def _draw(self) -> torch.Tensor:
+        if self._bits is None:
+            assert self.rounding_key is not None
+            ordered = self.stored[0] if self.scales else self.param
+            self._bits = rounding.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
+        return self._bits
+
+    def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None = None) -> None:
+        if self.stochastic and role is not None and target.dtype == torch.bfloat16:
+            value = rounding.round_stochastically(value.float(), self._draw(), role)
         target.copy_(self.settings.unless_skipped(value.to(target.dtype), target))
 
 
@@ -127,12 +160,14 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
     assert call.op.rule is not None
     states = [call.tensors(f"{name}s") for name in call.op.rule.states]
     steps, masters = iter(call.tensors("steps")), iter(call.tensors("master_params"))
-    keys = iter(call.values.get("rounding_keys") or [])
+    keys, scales = iter(call.values.get("rounding_keys") or []), iter(call.tensors("scales"))
     copy = next((copy for copy in call.tensors("copies") if copy.numel()), None)
     for param, grad, *own in zip(
         call.tensors("params"), call.tensors("grads"), *states, strict=True
     ):
         master = next(masters, None) if param.dtype in NARROW_DTYPES else None
+        key, own_scales = next(keys, None), [*itertools.islice(scales, len(own))]
+        stochastic = key is not None and call.values.get("stochastic_rounding", True)
         yield Operands(
-            settings, param, grad, own, next(steps, None), master, copy, next(keys, None)
+            settings, param, grad, own, next(steps, None), master, copy, key, stochastic, own_scales
         )

@@ -79,17 +79,16 @@ def lion(t: Operands, s: Settings) -> None:
     t.store_weight(weight - s.lr * (sign + s.weight_decay * weight))
 
 
-def _lamb_direction(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
-    mean, variance = t.states()
+def _lamb_direction(states: list[torch.Tensor], s: Settings, weight: torch.Tensor) -> torch.Tensor:
+    mean, variance = (state.to(weight.dtype) for state in states)
     denominator = (variance + s.eps).sqrt() if s.eps_inside_sqrt else variance.sqrt() + s.eps
     return mean / denominator + s.weight_decay * weight
 
 
 def lamb_sums(t: Operands, s: Settings) -> torch.Tensor:
     """Advance the moments; return the squared norms of the weight and of the direction."""
-    t.store_states(*_moments(t, s, t.grad()))
-    weight = t.weight()
-    return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(t, s, weight))])
+    states, weight = t.store_states(*_moments(t, s, t.grad())), t.weight()
+    return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(states, s, weight))])
 
 
 def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
@@ -99,7 +98,7 @@ def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     ratio = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
     correction = _correction(s, s.beta2, t.count) ** 0.5 / _correction(s, s.beta1, t.count)
     weight = t.weight()
-    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t, s, weight))
+    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t.states(), s, weight))
     return ratio
 
 

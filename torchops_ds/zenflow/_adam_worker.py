@@ -248,14 +248,17 @@ class AdamWorker(FusedAdam):
         arrays = _encoding.arrays(param, group, self._family.rule_of(group).states)
         state = self.state.get(param, {})
         key = _encoding.rounding_key(int(group["rounding_seed"]), number)
+        scales = [_encoding.scales_name(name) for name in arrays if name.endswith(_encoding.CODES)]
         return Spec(
             shape=tuple(param.shape),
-            strides=dense_strides(param),
+            strides=dense_strides(_encoding.in_row_major_order(param) if scales else param),
             dtype=param.dtype,
             grad_dtype=param.dtype if param.grad is None else param.grad.dtype,
             arrays={name: getattr(state.get(name), "dtype", new) for name, new in arrays.items()},
-            has_master=_encoding.has_master(param, group),
-            rounding_key=key if group["stochastic_rounding"] else None,
+            scales=scales,
+            low_bits=_encoding.low_bits_of(param, group),
+            stochastic=bool(group["stochastic_rounding"]),
+            rounding_key=key if _encoding.draws(group) else 0,
         )
 
     def _close(self, timeout: float | None) -> None:

@@ -11,6 +11,8 @@ import torch
 
 from .. import _C
 from .._call import describe
+from ..optim._encoding import MASTER
+from ..portable.encodings import block_count
 
 SLOTS = (0, 1)
 _ALIGNMENT = 64  # a cache line
@@ -24,9 +26,11 @@ class Spec(NamedTuple):
     dtype: torch.dtype
     grad_dtype: torch.dtype
     arrays: dict[str, torch.dtype]
-    """The rule's states, in order, and then any master."""
-    has_master: bool
-    rounding_key: int | None
+    """The rule's states, in order, and then any master or extra bits."""
+    scales: list[str]
+    low_bits: str | None
+    stochastic: bool
+    rounding_key: int
 
 
 Specs = Sequence[Sequence[Spec]]
@@ -61,10 +65,14 @@ class Mirror(NamedTuple):
     def member(self, number: int, slot: int, wanted: torch.Tensor) -> _C.ZenFlowMember:
         param, grad = ("params", describe(self.param)), ("grads", describe(self.grads[slot]))
         arrays = [(name, describe(self.state[name])) for name in self.spec.arrays]
-        weight, copy = (arrays.pop(), param) if self.spec.has_master else (param, None)
+        has_master = self.spec.low_bits == MASTER
+        weight, copy = param, arrays.pop() if self.spec.low_bits else None
+        if has_master and copy:
+            weight, copy = copy, param
+        options = has_master, self.spec.stochastic, self.spec.rounding_key
         addresses = self.state["step"].data_ptr(), wanted.data_ptr()
-        options = self.spec.has_master, self.spec.rounding_key
-        return _C.ZenFlowMember(number, [weight, grad, *arrays], copy, *options, *addresses)
+        scales = [self.state[name].data_ptr() for name in self.spec.scales]
+        return _C.ZenFlowMember(number, [weight, grad, *arrays], copy, *options, *addresses, scales)
 
 
 class SharedMemory:
@@ -106,6 +114,8 @@ class SharedMemory:
 
         state = {"step": self._take(torch.float32, 1).view(())}
         state.update({name: like(dtype) for name, dtype in spec.arrays.items()})
+        blocks = block_count(math.prod(spec.shape))
+        state.update({name: self._take(torch.uint8, blocks) for name in spec.scales})
         grads = [like(spec.grad_dtype) for _ in SLOTS]
         return Mirror(spec, like(spec.dtype), grads, state, weakref.WeakValueDictionary())
 

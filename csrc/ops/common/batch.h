@@ -13,7 +13,8 @@ inline constexpr int kMaxRank = 16;
 
 // Note [Element order]
 // Elements are numbered in the parameter's memory order. Tensors that are dense and laid out alike,
-// channels_last ones too, are therefore plain arrays and need no Walk.
+// channels_last ones too, are therefore plain arrays and need no Walk. With 8-bit state the order
+// is row-major, so that what a block holds does not depend on a layout.
 struct Walk {
   int rank;
   int64_t sizes[kMaxRank];                // innermost first
@@ -29,18 +30,26 @@ struct Walk {
   }
 };
 
-// How the operands of one parameter are stored. Either all are float64 or none is.
+// How the operands of one parameter are stored. Either all are float64 or none is, and either all
+// states are codes or none is.
 struct Format {
   DType dtypes[kRoleCount] = {};
   bool has_master = false;  // kWeight is a master, and kCopy is its parameter
   bool stochastic = false;  // bfloat16 weights and moments are rounded stochastically
 
   TORCHOPS_INLINE bool is_double() const { return dtypes[kGrad] == DType::kFloat64; }
+  TORCHOPS_INLINE constexpr bool has_codes() const { return holds_codes(dtypes[kState0]); }
+  TORCHOPS_INLINE constexpr bool has_extra_bits() const { return holds_extra_bits(dtypes[kExtra]); }
+  TORCHOPS_INLINE constexpr bool is_code(Role role) const { return is_state(role) && has_codes(); }
+  TORCHOPS_INLINE constexpr bool draws() const {
+    return stochastic || has_codes() || dtypes[kExtra] == DType::kInt8;
+  }
 };
 
 // One parameter with its gradient and state.
 struct Slot {
   char* data[kRoleCount] = {};
+  uint8_t* scales[kMaxStates] = {};  // of codes
   int64_t numel = 0;
   float* step = nullptr;  // steps taken so far; null where the call gives one step for all
   uint64_t rounding_key = 0;

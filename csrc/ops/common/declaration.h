@@ -44,7 +44,8 @@ struct Declaration {
   const char* name;
   const char* op = nullptr;  // the list op that it gets
   const char* states[kMaxStates] = {};
-  Input inputs[kMaxInputs] = {};  // the learning rate first, and scalars before the others
+  bool never_negative[kMaxStates] = {};  // such a state spends no bit on a sign
+  Input inputs[kMaxInputs] = {};         // the learning rate first, and scalars before the others
   // A rule that needs sums over a whole tensor also gets its step in two halves, for shards.
   const char* measure_op = nullptr;
   const char* finish_op = nullptr;

@@ -3,18 +3,24 @@
 //
 //   struct Memory {
 //     using Value = V;
+//     static constexpr bool kMayEncode;  // whether it can meet encodings.h
 //     Format format() const;
 //     V load(Role) const;        // widened
 //     void store(Role, V);       // narrowed to nearest, ties to even
 //     V nearest(DType, V) const; // what a store and a load would give
 //     U draw() const;            // RandomStream::draw of the positions at hand
+//     void store_high(Role, U);  // the high half, as a bfloat16
+//     U load_extra() const;      // sign-extended, and scaled to 16 bits
+//     void store_extra(U);       // as many bits as fit, from bit 15 down
 //   };
+//
+// A back end decodes a block of codes to bfloat16 before this, and encodes it afterwards.
 #pragma once
 
 #include <type_traits>
 
 #include "ops/common/batch.h"
-#include "ops/common/rounding.h"
+#include "ops/common/encodings.h"
 
 namespace torchops {
 
@@ -24,6 +30,9 @@ namespace torchops {
 template <class Memory>
 TORCHOPS_INLINE auto load_weight(const Memory& memory) {
   const auto weight = memory.load(kWeight);
+  if constexpr (Memory::kMayEncode) {
+    if (memory.format().has_extra_bits()) return with_extra_bits(weight, memory.load_extra());
+  }
   if (!memory.format().has_master) return weight;
   const auto param = memory.load(kCopy);
   return select(memory.nearest(memory.format().dtypes[kCopy], weight) == param, weight, param);
@@ -34,6 +43,22 @@ template <class Rule, Role kRole, class Memory, class V>
 TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
   if constexpr (contains(Rule::kWrites, kRole)) {
     const DType dtype = memory.format().dtypes[kRole];
+    if constexpr (Memory::kMayEncode) {
+      using U = decltype(memory.draw());
+      if (memory.format().is_code(kRole)) {
+        const U coarse = coarsen(value, memory.draw(), kRole);
+        memory.store_high(kRole, coarse);
+        value = from_bits(coarse);
+        return;
+      }
+      if (kRole == kWeight && memory.format().has_extra_bits()) {
+        const bool drops_a_byte = memory.format().dtypes[kExtra] == DType::kInt8;
+        const U bits = bits_to_split(value, drops_a_byte ? memory.draw() & U(0xffu) : U(0));
+        memory.store_extra(bits);
+        memory.store_high(kWeight, weight_of(bits));
+        return;
+      }
+    }
     if constexpr (std::is_same_v<typename Rule::Real, float>) {
       if (memory.format().stochastic && dtype == DType::kBFloat16) {
         value = round_stochastically(value, dither(memory.draw(), kRole));
@@ -63,7 +88,7 @@ TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory:
   store_rounded<Rule, kWeight>(memory, e.weight);
   if constexpr (contains(Rule::kWrites, kWeight)) {
     const DType dtype = memory.format().dtypes[kWeight];
-    if (memory.format().dtypes[kCopy] != DType::kNone) {
+    if (is_floating(memory.format().dtypes[kCopy])) {
       memory.store(kCopy, memory.nearest(dtype, e.weight));
     }
   }
@@ -73,8 +98,8 @@ TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory:
 // The operands that run_rule loads and stores for a format.
 template <class Rule>
 TORCHOPS_INLINE constexpr Roles loaded_roles(const Format& format) {
-  const bool reads_param = contains(Rule::kReads, kWeight) && format.has_master;
-  return Rule::kReads | (reads_param ? kRoleSet<kCopy> : 0);
+  const bool in_two = format.has_master || format.has_extra_bits();
+  return Rule::kReads | (contains(Rule::kReads, kWeight) && in_two ? kRoleSet<kCopy> : 0);
 }
 
 template <class Rule>

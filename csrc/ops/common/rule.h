@@ -36,8 +36,8 @@ namespace torchops {
 
 // kWeight is what the rule moves: the parameter, or its master. States are in the order of their
 // declaration. kCopy receives the new weight in another dtype: the 16-bit parameter beside a
-// master, DeepSpeed's p_copy, or ZenFlow's stale copy.
-enum Role : int { kWeight, kGrad, kState0, kState1, kState2, kCopy, kRoleCount };
+// master, DeepSpeed's p_copy, or ZenFlow's stale copy. A weight with extra bits has them there.
+enum Role : int { kWeight, kGrad, kState0, kState1, kState2, kCopy, kExtra = kCopy, kRoleCount };
 
 static_assert(kCopy - kState0 == kMaxStates);
 
@@ -47,6 +47,8 @@ template <Role... kRoles>
 inline constexpr Roles kRoleSet = (0u | ... | (1u << kRoles));
 
 TORCHOPS_INLINE constexpr bool contains(Roles roles, Role role) { return (roles >> role) & 1u; }
+
+TORCHOPS_INLINE constexpr bool is_state(Role role) { return kState0 <= role && role < kCopy; }
 
 template <class V>
 struct Element {

@@ -7,8 +7,8 @@
 #include <vector>
 
 #include "ops/common/batch.h"
+#include "ops/common/encodings.h"
 #include "ops/common/grad_squares.h"
-#include "ops/common/rounding.h"
 #include "ops/common/rules.h"
 
 namespace torchops::cpu {
@@ -19,9 +19,14 @@ namespace torchops::cpu {
 inline constexpr int64_t kBlock = 32;
 inline constexpr int64_t kTile = 2048;
 
-// Plain arrays, readable and writable up to the next multiple of kBlock.
+TORCHOPS_INLINE constexpr int64_t granule(const Format& format) {
+  return format.has_codes() ? kCodeBlock : kBlock;
+}
+
+// Plain arrays, readable and writable up to the next multiple of the granule.
 struct Span {
   char* data[kRoleCount];
+  uint8_t* scales[kMaxStates];
   int64_t count;
   Format format;
   RandomStream random;  // starts at the span's first element

@@ -69,7 +69,10 @@ class Pass {
     const auto run_span = [&](int64_t begin, int64_t count, auto&& address_of) {
       Span span{.count = count, .format = slot.format};
       for (int role = 0; role < kRoleCount; ++role) span.data[role] = address_of(role);
-      if (slot.format.stochastic) {
+      for (int state = 0; state < kMaxStates && slot.scales[state]; ++state) {
+        span.scales[state] = slot.scales[state] + begin / kCodeBlock;
+      }
+      if (slot.format.draws()) {
         span.random = RandomStream(slot.rounding_key, step);
         span.random.start += static_cast<uint32_t>(begin);
       }
@@ -77,7 +80,7 @@ class Pass {
     };
 
     const Walk* walk = slot.walk < 0 ? nullptr : &batch_.walks[slot.walk];
-    const int64_t body = chunk.count / kBlock * kBlock, in_place = walk ? 0 : body;
+    const int64_t body = chunk.count & -granule(slot.format), in_place = walk ? 0 : body;
     if (in_place > 0) {
       run_span(chunk.begin, in_place, [&](int role) {
         return slot.data[role] + chunk.begin * size_of(slot.format.dtypes[role]);

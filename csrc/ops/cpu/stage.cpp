@@ -25,7 +25,10 @@ void Stage::transfer(Role role, bool inward) {
     std::memcpy(inward ? staged : memory, inward ? memory : staged, count_ * width);
     return;
   }
-  const auto copy = width == 2 ? copy_strided<2> : width == 4 ? copy_strided<4> : copy_strided<8>;
+  const auto copy = width == 1   ? copy_strided<1>
+                    : width == 2 ? copy_strided<2>
+                    : width == 4 ? copy_strided<4>
+                                 : copy_strided<8>;
   const int64_t step = walk_->strides[role][0] * width;
   for (int64_t done = 0, run; done < count_; done += run) {
     const int64_t index = begin_ + done;
@@ -45,7 +48,8 @@ void Stage::gather(Roles roles) {
     if (!contains(roles, Role(role))) continue;
     transfer(Role(role), true);
     const int width = size_of(slot_.format.dtypes[role]);
-    std::memset(buffers_[role] + count_ * width, 0, (kBlock - count_ % kBlock) % kBlock * width);
+    std::memset(buffers_[role] + count_ * width, 0,
+                (-count_ & (granule(slot_.format) - 1)) * width);
   }
 }
 

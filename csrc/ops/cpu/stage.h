@@ -14,7 +14,7 @@ class Stage {
 
   char* buffer(int role) { return buffers_[role]; }
 
-  // Fills the buffers, and pads them with zeros to whole blocks.
+  // Fills the buffers, and pads them with zeros to whole granules.
   void gather(Roles roles);
   void scatter(Roles roles);
 

@@ -12,7 +12,8 @@ template <int kBytes>
 struct alignas(kBytes) Access {
   static constexpr int kWords = (kBytes + 3) / 4;
 
-  std::conditional_t<kBytes == 2, uint16_t, uint32_t> words[kWords];
+  std::conditional_t<kBytes == 1, uint8_t, std::conditional_t<kBytes == 2, uint16_t, uint32_t>>
+      words[kWords];
 
   TORCHOPS_INLINE static void read(char* address, uint32_t* into) {
     const Access access = at(address);

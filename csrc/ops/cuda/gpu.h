@@ -29,7 +29,7 @@ concept ManyRegisters = Rule::kManyRegisters;
 
 template <template <class> class Rule, Width kWidth>
 constexpr int kResidentBlocks<Blockwise<Pass<Rule, kWidth>>> =
-    kWidth == k64Bit || ManyRegisters<Rule<float>> ? 2 : 3;
+    kWidth == k64Bit || kWidth == kEncoded || ManyRegisters<Rule<float>> ? 2 : 3;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Kernel>)

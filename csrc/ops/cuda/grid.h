@@ -18,6 +18,7 @@ namespace torchops::cuda {
 
 inline constexpr int kThreads = 256;  // in every block
 inline constexpr int kWarpSize = 32;
+inline constexpr unsigned kWholeWarp = ~0u;
 inline constexpr int64_t kMaxBlocks = INT32_MAX;
 
 // The arguments of a kernel: what every driver and GPU accepts, and what all of CUDA 13's do.

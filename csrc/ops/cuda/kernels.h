@@ -5,8 +5,6 @@
 
 namespace torchops::cuda {
 
-inline constexpr unsigned kWholeWarp = ~0u;
-
 // Calls task(i) for every i below `count`, one on each thread.
 template <class Task>
 struct ForEach {

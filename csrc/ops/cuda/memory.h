@@ -35,7 +35,7 @@ struct Offsets {
 // The same format, with constants for all that the width implies, so that their tests fold away.
 template <Width kWidth>
 TORCHOPS_INLINE Format folded(Format format) {
-  if constexpr (kWidth != kMixed) format.has_master = false;
+  if constexpr (kWidth != kMixed && kWidth != kEncoded) format.has_master = false;
   if constexpr (kWidth == k16Bit || kWidth == k32Bit) format.dtypes[kCopy] = DType::kNone;
   if constexpr (kWidth == k32Bit) format.stochastic = false;
   return format;
@@ -48,6 +48,8 @@ class Memory {
  public:
   using T = RealOf<kWidth>;
   using Value = Pack<T, kLanes>;
+  using Bits = Pack<uint32_t, kLanes>;
+  static constexpr bool kMayEncode = kWidth == kEncoded;
 
   // `index` is the number of the first element. See Note [Element order].
   template <class Rule>
@@ -59,27 +61,40 @@ class Memory {
     for (int number = 0; number < kRoleCount; ++number) {
       const auto role = static_cast<Role>(number);
       if (!contains(loaded | stored, role)) continue;
-      const int width = is_narrow(role) ? 2 : sizeof(T);
+      const int width = is_byte(role) ? 1 : is_narrow(role) ? 2 : sizeof(T);
       starts_[role] = slot.data[role];
       addresses_[role] = slot.data[role] + offsets.of[role] * width;
       if (!contains(loaded, role)) continue;
-      if (is_narrow(role)) {
+      if (is_byte(role)) {
+        if constexpr (kMayEncode) Access<kLanes>::read(addresses_[role], words_[role]);
+        if (is_state(role))
+          scales_[role - kState0] = slot.scales[role - kState0][index / kCodeBlock];
+      } else if (is_narrow(role)) {
         Narrow(starts_[role]).read(addresses_[role], words_[role]);
       } else if constexpr (kMayBeWide) {
         Wide(starts_[role]).read(addresses_[role], words_[role]);
       }
     }
     // Once, not for each operand that is rounded.
-    if (kMayBeNarrow && Rule::kWrites != 0 && format_.stochastic) {
+    if (kMayBeNarrow && Rule::kWrites != 0 && (kMayEncode || format_.stochastic)) {
       draw_ = random.draw(counting_from<kLanes>(static_cast<uint32_t>(index)));
     }
   }
 
   TORCHOPS_INLINE const Format& format() const { return format_; }
 
-  TORCHOPS_INLINE Pack<uint32_t, kLanes> draw() const { return draw_; }
+  TORCHOPS_INLINE Bits draw() const { return draw_; }
 
   TORCHOPS_INLINE Value load(Role role) const {
+    if constexpr (kMayEncode) {
+      if (format_.is_code(role)) {
+        const Codec codec{format_.dtypes[role] == DType::kInt8};
+        const int scale = scales_[role - kState0];
+        TORCHOPS_RETURN_LANES(
+            float, torchops::from_bits(
+                       uint32_t(codec.decode<int>(words_[role][0] >> 8 * i & 0xff, scale)) << 16));
+      }
+    }
     if constexpr (kMayBeNarrow) {
       if (is_narrow(role)) return widen(format_.dtypes[role], split_words(role));
     }
@@ -89,20 +104,41 @@ class Memory {
   }
 
   TORCHOPS_INLINE void store(Role role, Value value) const {
-    uint32_t words[4] = {};
     if constexpr (kMayBeNarrow) {
-      if (is_narrow(role)) {
-        const Shorts<kLanes> shorts = narrow(format_.dtypes[role], value);
-        TORCHOPS_UNROLL
-        for (int i = 0; i < kLanes; ++i) words[i / 2] |= shorts.lanes[i] << (i % 2 * 16);
-        Narrow(starts_[role]).write(addresses_[role], words);
-        return;
-      }
+      if (is_narrow(role)) return store_shorts(role, narrow(format_.dtypes[role], value));
     }
     if constexpr (kMayBeWide) {
+      uint32_t words[4] = {};
       memcpy(words, value.lanes, sizeof value.lanes);
       Wide(starts_[role]).write(addresses_[role], words);
     }
+  }
+
+  // A state stays here until the warp knows its block's scale.
+  TORCHOPS_INLINE void store_high(Role role, Bits bits) {
+    if (role == kWeight) return store_shorts(role, bits >> 16);
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+      coarse_[role - kState0] |= uint64_t{bits.lanes[i] >> 16} << 16 * i;
+  }
+
+  // 16 bits for each lane.
+  TORCHOPS_INLINE uint64_t coarse(int state) const { return coarse_[state]; }
+
+  TORCHOPS_INLINE Bits load_extra() const {
+    if (is_byte(kExtra)) {
+      TORCHOPS_RETURN_LANES(uint32_t, static_cast<int8_t>(words_[kExtra][0] >> 8 * i) * 256);
+    }
+    const Shorts<kLanes> shorts = split_words(kExtra);
+    TORCHOPS_RETURN_LANES(uint32_t, static_cast<int16_t>(shorts.lanes[i]));
+  }
+
+  TORCHOPS_INLINE void store_extra(Bits bits) const {
+    if (!is_byte(kExtra)) return store_shorts(kExtra, bits & Bits(0xffff));
+    uint32_t word = 0;
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) word |= (bits.lanes[i] >> 8 & 0xff) << 8 * i;
+    Access<kLanes>::write(addresses_[kExtra], &word);
   }
 
   TORCHOPS_INLINE Value nearest([[maybe_unused]] DType dtype, Value value) const {
@@ -113,14 +149,26 @@ class Memory {
   }
 
  private:
-  static constexpr bool kMayBeNarrow = kWidth == k16Bit || kWidth == kMixed;
+  static constexpr bool kMayBeNarrow = kWidth == k16Bit || kWidth == kMixed || kMayEncode;
   static constexpr bool kMayBeWide = kWidth != k16Bit;
 
   using Narrow = PackBytes<2, kLanes>;
   using Wide = PackBytes<sizeof(T), kLanes>;
 
   TORCHOPS_INLINE bool is_narrow(Role role) const {
+    if (kMayEncode) return size_of(format_.dtypes[role]) == 2;
     return kWidth == kMixed ? is_16_bit(format_.dtypes[role]) : kMayBeNarrow;
+  }
+
+  TORCHOPS_INLINE bool is_byte(Role role) const {
+    return kMayEncode && role >= kState0 && size_of(format_.dtypes[role]) == 1;
+  }
+
+  TORCHOPS_INLINE void store_shorts(Role role, Shorts<kLanes> shorts) const {
+    uint32_t words[4] = {};
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) words[i / 2] |= shorts.lanes[i] << (i % 2 * 16);
+    Narrow(starts_[role]).write(addresses_[role], words);
   }
 
   TORCHOPS_INLINE Shorts<kLanes> split_words(Role role) const {
@@ -132,7 +180,9 @@ class Memory {
   const char* starts_[kRoleCount] = {};
   char* addresses_[kRoleCount] = {};
   uint32_t words_[kRoleCount][kRawWords] = {};
-  Pack<uint32_t, kLanes> draw_{0};
+  Bits draw_{0};
+  int scales_[kMaxStates] = {};
+  uint64_t coarse_[kMaxStates] = {};
 };
 
 }  // namespace torchops::cuda

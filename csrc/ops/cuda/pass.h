@@ -2,6 +2,7 @@
 #pragma once
 
 #include "ops/common/step_inputs.h"
+#include "ops/cuda/codes.h"
 #include "ops/cuda/memory.h"
 #include "ops/cuda/plan.h"
 
@@ -77,7 +78,7 @@ struct Pass {
   int first_chunk;
   Sums* chunk_sums;
 
-  TORCHOPS_INLINE Sums operator()(int block, int thread) const {
+  __device__ Sums operator()(int block, int thread) const {
     const int chunk = first_chunk + block;
     const int found = job_of_chunk(jobs, job_count, chunk);
     // Copies, so that the compiler knows that no store changes them.
@@ -89,12 +90,23 @@ struct Pass {
     const int64_t begin = int64_t{chunk - job.first_chunk} * kChunk;
     const int64_t left = job.slot.numel - begin;
     const int count = left < kChunk ? static_cast<int>(left) : kChunk;
+    T sums[2] = {};
+    if constexpr (kWidth == kEncoded) {
+      run_by_warps(job.slot, rule, random, begin, count, thread, sums);
+    } else {
+      run_by_threads(job.slot, rule, random, begin, count, thread, sums);
+    }
+    return {sums[0], sums[1]};
+  }
+
+  __device__ __forceinline__ void run_by_threads(const Slot& slot, const Rule& rule,
+                                                 const RandomStream& random, int64_t begin,
+                                                 int count, int thread, T* sums) const {
     // Single elements of neighbouring threads should be neighbours too. But sums keep the order
     // that packs give them, so that a tensor's strides change no bit of a result.
-    const bool plain = job.slot.walk < 0;
+    const bool plain = slot.walk < 0;
     const int lanes = plain || kAddsUp ? kLanes : 1;
     int at = thread * lanes;
-    T sums[2] = {};
 
     constexpr int kReach = (kPacksAtOnce - 1) * kStride + kLanes;
     TORCHOPS_KEEP_LOOP
@@ -103,7 +115,7 @@ struct Pass {
       TORCHOPS_UNROLL
       for (int i = 0; i < kPacksAtOnce; ++i) {
         const int64_t index = begin + at + i * kStride;
-        packs[i].template fetch<Rule>(job.slot, random, index, Offsets(index));
+        packs[i].template fetch<Rule>(slot, random, index, Offsets(index));
       }
       TORCHOPS_UNROLL
       for (int i = 0; i < kPacksAtOnce; ++i) apply(rule, packs[i], sums);
@@ -114,14 +126,54 @@ struct Pass {
     for (; at < count; at += kThreads * lanes) {
       TORCHOPS_KEEP_LOOP
       for (int i = at; i < at + lanes && i < count; ++i) {
-        const int64_t index = begin + i;
-        Memory<kWidth, 1> element;
-        element.template fetch<Rule>(job.slot, random, index,
-                                     plain ? Offsets(index) : Offsets(walks[job.slot.walk], index));
-        apply(rule, element, sums);
+        run_element(slot, rule, random, begin + i, sums);
       }
     }
-    return {sums[0], sums[1]};
+  }
+
+  // A warp takes one block of codes at a time, and all its threads stay for the last one's scale.
+  __device__ __forceinline__ void run_by_warps(const Slot& slot, const Rule& rule,
+                                               const RandomStream& random, int64_t begin, int count,
+                                               int thread, T* sums) const {
+    static_assert(kLanes == kCodesOfThread);
+    const bool plain = slot.walk < 0 && has_aligned_bytes(slot);
+    TORCHOPS_KEEP_LOOP
+    for (int at = thread * kLanes; (at & -kCodeBlock) < count; at += kStride) {
+      const int64_t index = begin + at;
+      const int own = min(count - at, kLanes);
+      const bool packed = plain && own == kLanes;
+      uint64_t coarse[kMaxStates] = {};
+      const auto keep = [&](const auto& memory, int lane) {
+        TORCHOPS_UNROLL
+        for (int state = 0; state < kMaxStates; ++state)
+          coarse[state] |= memory.coarse(state) << 16 * lane;
+      };
+      if (packed) {
+        Memory<kWidth, kLanes> pack;
+        pack.template fetch<Rule>(slot, random, index, Offsets(index));
+        apply(rule, pack, sums);
+        keep(pack, 0);
+      } else {
+        TORCHOPS_KEEP_LOOP
+        for (int i = 0; i < own; ++i) keep(run_element(slot, rule, random, index + i, sums), i);
+      }
+      if (!slot.format.has_codes()) continue;
+      TORCHOPS_UNROLL
+      for (int state = 0; state < kMaxStates; ++state) {
+        if (!contains(Rule::kWrites, Role(kState0 + state))) continue;
+        encode_block(slot, state, index, own, packed, coarse[state]);
+      }
+    }
+  }
+
+  __device__ __forceinline__ Memory<kWidth, 1> run_element(const Slot& slot, const Rule& rule,
+                                                           const RandomStream& random,
+                                                           int64_t index, T* sums) const {
+    Memory<kWidth, 1> element;
+    element.template fetch<Rule>(slot, random, index,
+                                 slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index));
+    apply(rule, element, sums);
+    return element;
   }
 
   TORCHOPS_INLINE void finish(int block, const Sums& total) const {

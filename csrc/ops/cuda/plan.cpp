@@ -10,6 +10,7 @@ namespace {
 
 Width width_of(const Format& format) {
   if (format.is_double()) return k64Bit;
+  if (format.has_codes() || format.has_extra_bits()) return kEncoded;
   const bool narrow = std::ranges::any_of(format.dtypes, is_16_bit);
   const bool wide = std::ranges::count(format.dtypes, DType::kFloat32) > 0;
   if ((narrow && wide) || format.dtypes[kCopy] != DType::kNone) return kMixed;

@@ -13,8 +13,9 @@ namespace torchops::cuda {
 inline constexpr int kChunk = 8192;
 
 // The widths of a slot's operands. Each has a kernel of its own, so that none pays for the
-// registers and the tests of another. A copy or a master makes a slot below float64 kMixed.
-enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kWidthCount };
+// registers and the tests of another. A copy or a master makes a slot below float64 kMixed, and
+// codes or extra bits make it kEncoded.
+enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kEncoded, kWidthCount };
 
 template <Width kWidth>
 using RealOf = std::conditional_t<kWidth == k64Bit, double, float>;

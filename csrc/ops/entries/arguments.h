@@ -16,6 +16,8 @@ enum Meaning : int {
   kMasters,  // one for each 16-bit parameter
   kCopies,   // an empty one is absent
   kRoundingKeys,
+  kScales,      // one for each state that is codes, parameter by parameter
+  kStochastic,  // present in the ops that take encodings.h's; in the others, keys alone say it
   kFirstInput,
   kStepNumber = kFirstInput + kMaxInputs,
   kMaximize,

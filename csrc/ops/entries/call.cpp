@@ -2,6 +2,7 @@
 
 #include <algorithm>
 
+#include "ops/common/encodings.h"
 #include "ops/common/walk.h"
 
 namespace torchops {
@@ -22,6 +23,13 @@ void expect_one_element(const char* op, const View& view) {
     refuse(op, view.argument, "one element", "shape " + shape_text(view.sizes()));
 }
 
+void expect_shape_of(const char* op, const View& lead, const View& view) {
+  if (std::ranges::equal(view.sizes(), lead.sizes())) return;
+  refuse(op, view.argument,
+         "shape " + shape_text(lead.sizes()) + " (like " + lead.argument.text() + ")",
+         shape_text(view.sizes()));
+}
+
 }  // namespace
 
 Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
@@ -29,6 +37,7 @@ Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
       source_(source),
       lead_(arguments[arguments[kParams] ? kParams : kGrads]),
       host_state_(arguments[kHostState].number != 0),
+      takes_encodings_(arguments[kStochastic] || arguments[kLayout]),
       overlap_(op) {
   const size_t count = lead_.tensors.size();
   const std::string like_lead = std::string("like ") + lead_.name;
@@ -92,13 +101,40 @@ void Call::add_companion(const View& lead, const Operand& found, Role role) {
     const std::string dtypes = wide ? "float64" : "float32, bfloat16 or float16";
     refuse(op_, name, dtypes + " (like " + lead.argument.text() + ")", found.dtype_name);
   }
-  if (!std::ranges::equal(found.view.sizes(), lead.sizes())) {
-    refuse(op_, name, "shape " + shape_text(lead.sizes()) + " (like " + lead.argument.text() + ")",
-           shape_text(found.view.sizes()));
-  }
+  expect_shape_of(op_, lead, found.view);
   if (role == kWeight && found.view.dtype != DType::kFloat32) {
     refuse(op_, name, "float32", found.dtype_name);
   }
+}
+
+void Call::add_encoded(const View& lead, const Operand& found, Role role) {
+  expect_usable(found, host_state_);
+  const View& view = found.view;
+  expect_shape_of(op_, lead, view);
+  if (role == kExtra ? lead.dtype != DType::kBFloat16 : lead.dtype == DType::kFloat64) {
+    const std::string dtypes = role == kExtra ? "bfloat16" : "float32, bfloat16 or float16";
+    refuse(op_, lead.argument, dtypes + " beside an integer " + view.argument.text(),
+           name_of(lead.dtype));
+  }
+  if (role != kExtra && !(holds_codes(view.dtype) && (view.contiguous || view.numel == 0))) {
+    refuse(op_, view.argument, "a contiguous tensor of int8 or uint8",
+           holds_codes(view.dtype) ? "another layout" : found.dtype_name);
+  }
+  overlap_.add(view, true);
+}
+
+uint8_t* Call::scales_of(const View& codes, const Operand& found) {
+  expect_usable(found, host_state_);
+  const View& view = found.view;
+  const int64_t blocks = code_blocks(codes.numel);
+  if (view.dtype != DType::kByte || view.numel != blocks || (blocks > 0 && !view.contiguous)) {
+    refuse(
+        op_, view.argument,
+        std::to_string(blocks) + " contiguous values in uint8 (for " + codes.argument.text() + ")",
+        found.dtype_name + (" of shape " + shape_text(view.sizes())));
+  }
+  overlap_.add(view, true);
+  return reinterpret_cast<uint8_t*>(view.data);
 }
 
 float* Call::step_count(const Operand& found, bool stochastic) {
@@ -118,8 +154,15 @@ float* Call::step_count(const Operand& found, bool stochastic) {
 }
 
 void Call::add_from_lists(const Arguments& arguments) {
-  Operand operands[kCopies + 1];
-  size_t masters_used = 0;
+  Operand operands[kCopies + 1], scales[kMaxStates];
+  size_t masters_used = 0, scales_used = 0;
+  const Argument& scale_list = arguments[kScales];
+  if (scale_list) {
+    size_t states = 0;
+    for (int state = 0; state < kMaxStates; ++state)
+      states += arguments[kFirstState + state].tensors.size();
+    expect_length(op_, scale_list.name, scale_list.tensors.size(), states, "one for each state");
+  }
   for (size_t i = 0; i < lead_.tensors.size(); ++i) {
     const auto item = [&](int meaning, size_t index) -> const Operand* {
       if (!arguments[meaning]) return nullptr;
@@ -132,11 +175,15 @@ void Call::add_from_lists(const Arguments& arguments) {
                   .number = static_cast<int32_t>(i)};
     for (int state = 0; state < kMaxStates; ++state) {
       member.states[state] = item(kFirstState + state, i);
+      if (scale_list && member.states[state]) {
+        member.scales[state] = &(scales[state] = describe(scale_list, scales_used++, true));
+      }
     }
     if (arguments[kMasters] && is_16_bit(member.param->view.dtype)) {
       member.master = item(kMasters, masters_used++);
     }
     if (arguments[kRoundingKeys]) member.rounding_key = arguments[kRoundingKeys].integers[i];
+    member.stochastic = member.rounding_key && (!takes_encodings_ || arguments[kStochastic].number);
     add(member);
   }
 }
@@ -155,15 +202,22 @@ void Call::add(const Member& member) {
   const View& lead = first.view;
   const auto take = [&](Role role, const Operand* found) {
     if (!found) return;
-    add_companion(lead, *found, role);
+    const bool encoded = is_state(role) ? member.scales[role - kState0] != nullptr
+                                        : found == member.master && role == kExtra;
+    encoded ? add_encoded(lead, *found, role) : add_companion(lead, *found, role);
     place(role, found->view);
   };
   place(member.param ? kWeight : kGrad, lead);
   if (member.param) take(kGrad, member.grad);
-  for (int state = 0; state < kMaxStates; ++state)
+  for (int state = 0; state < kMaxStates; ++state) {
     take(Role(kState0 + state), member.states[state]);
+    if (member.scales[state])
+      slot.scales[state] = scales_of(member.states[state]->view, *member.scales[state]);
+  }
 
-  if (member.master) {
+  if (member.master && takes_encodings_ && holds_extra_bits(member.master->view.dtype)) {
+    take(kExtra, member.master);
+  } else if (member.master) {
     place(kCopy, lead);
     take(kWeight, member.master);
     slot.format.has_master = true;
@@ -172,11 +226,15 @@ void Call::add(const Member& member) {
     if (member.copy->view.numel > 0) take(kCopy, member.copy);
   }
 
-  slot.format.stochastic = member.rounding_key.has_value();
+  slot.format.stochastic = member.stochastic;
+  if (slot.format.draws() && !member.rounding_key) {
+    refuse(op_, {"rounding_keys"}, "a key for each parameter that is rounded stochastically",
+           "none");
+  }
   slot.rounding_key = member.rounding_key.value_or(0);
-  if (member.step) slot.step = step_count(*member.step, slot.format.stochastic);
+  if (member.step) slot.step = step_count(*member.step, slot.format.draws());
   slot.numel = lead.numel;
-  if (const auto walk = plan_walk(op_, lead, views)) {
+  if (const auto walk = plan_walk(op_, slot.format.has_codes() ? *views[kState0] : lead, views)) {
     slot.walk = static_cast<int32_t>(batch_.walks.size());
     batch_.walks.push_back(*walk);
   }
@@ -208,7 +266,7 @@ Scalar Call::read_scalar(const char* name, TensorHandle tensor, Range range, boo
   expect_usable(found, true);
   const DType dtype = found.view.dtype;
   const bool real = dtype == DType::kFloat32 || dtype == DType::kFloat64;
-  const bool integer = !is_floating(dtype) && dtype != DType::kOther;
+  const bool integer = dtype == DType::kInt32 || dtype == DType::kInt64 || dtype == DType::kByte;
   if (!real && !(integers && integer)) {
     refuse(op_, {name},
            integers ? "float32, float64, int32, int64, uint8 or bool" : "float32 or float64",
@@ -242,7 +300,7 @@ Array Call::sums(const Argument& argument) {
   expect_usable(found, empty());
   const View& view = found.view;
   if (view.dtype != sum_dtype()) {
-    refuse(op_, view.argument, float_name(sum_dtype()), found.dtype_name);
+    refuse(op_, view.argument, name_of(sum_dtype()), found.dtype_name);
   }
   const int64_t shape[] = {size(), 2};
   if (!std::ranges::equal(view.sizes(), shape) || (view.numel > 0 && !view.contiguous)) {

@@ -12,9 +12,12 @@ namespace torchops {
 
 // What belongs to one parameter, named but not yet checked. Null is absent.
 struct Member {
-  const Operand *param = nullptr, *grad = nullptr, *states[kMaxStates] = {};
-  const Operand *master = nullptr, *copy = nullptr, *step = nullptr;
+  const Operand *param = nullptr, *grad = nullptr, *states[kMaxStates] = {},
+                *scales[kMaxStates] = {};
+  const Operand* master = nullptr;  // or extra bits
+  const Operand *copy = nullptr, *step = nullptr;
   std::optional<uint64_t> rounding_key;
+  bool stochastic = false;
   int32_t group = 0, number = 0;
 };
 
@@ -60,6 +63,8 @@ class Call {
   void expect_usable(const Operand& found, bool or_cpu) const;
   void add_floating(const Operand& found, bool written, bool or_cpu);
   void add_companion(const View& lead, const Operand& found, Role role);
+  void add_encoded(const View& lead, const Operand& found, Role role);
+  uint8_t* scales_of(const View& codes, const Operand& found);
   float* step_count(const Operand& found, bool stochastic);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
   void add_from_lists(const Arguments& arguments);
@@ -67,7 +72,7 @@ class Call {
   const char* op_;
   TensorSource& source_;
   const Argument& lead_;  // the list that sets the length and the device
-  const bool host_state_;
+  const bool host_state_, takes_encodings_;
   Device device_;
   OverlapCheck overlap_;
   Batch batch_;

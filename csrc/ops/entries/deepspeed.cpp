@@ -12,7 +12,7 @@ void expect_invertible(const Call& call, const StepInputs& inputs) {
   for (const auto& [role, name] : stored) {
     if (is_16_bit(format.dtypes[role])) {
       refuse(call.op(), {name}, "float32 or float64 (a step in 16 bits cannot be undone)",
-             float_name(format.dtypes[role]));
+             name_of(format.dtypes[role]));
     }
   }
   const CallValues values = inputs.resolve();

@@ -12,7 +12,7 @@
 
 namespace torchops {
 
-// It has its parameter's sizes and strides, unless it is a step count.
+// It has its parameter's sizes and strides, unless it is a step count or scales.
 struct PackedArray {
   int32_t pack = -1;   // -1 if there is no such array
   int32_t dtype = 0;   // a DType
@@ -21,10 +21,11 @@ struct PackedArray {
 
 // `layout` has one for each parameter.
 struct PackedRow {
-  int32_t group = -1;         // -1 if it has no gradient, and is left alone
-  int32_t number = 0;         // among the parameters of all groups
-  int64_t rounding_key = -1;  // -1 rounds to nearest
-  PackedArray step, master, states[kMaxStates];
+  int32_t group = -1;           // -1 if it has no gradient, and is left alone
+  int32_t number = 0;           // among the parameters of all groups
+  int32_t rounding_stream = 0;  // the high half of its rounding key
+  int32_t stochastic = 0;
+  PackedArray step, master, states[kMaxStates], scales[kMaxStates];
 };
 
 // `settings` has one for each group.

@@ -12,7 +12,7 @@ constexpr const char* kCheckSchema =
     "_check_step_(Tensor(z!) gate, int rule, Tensor[] params, Tensor[]? grads, Tensor[] scalars, "
     "Tensor[]? steps=None, Tensor[]? master_params=None, int[]? rounding_keys=None, "
     "Tensor[]? state0=None, Tensor[]? state1=None, Tensor[]? state2=None, "
-    "bool host_state=False) -> ()";
+    "bool host_state=False, Tensor[]? scales=None, bool stochastic_rounding=True) -> ()";
 
 // See Note [The packed step].
 constexpr const char* kPackedStepSchema =
@@ -37,6 +37,7 @@ Meaning meaning_of(const std::string& name, int rule) {
       {"host_state", kHostState},  {"gate", kIgnored},
       {"packs", kPacks},           {"layout", kLayout},
       {"settings", kSettings},     {"reports", kReports},
+      {"scales", kScales},         {"stochastic_rounding", kStochastic},
       {"chunk_size", kIgnored}};
   if (rule >= 0) {
     if (const int input = declaration(rule).find(name); input >= 0) {
@@ -58,7 +59,10 @@ Parameter::Type type_of(const std::string& text) {
                           : Parameter::kInteger;
 }
 
-std::string declared_schema(const char* name, int rule, Action action) {
+// An op's twin also takes codes as states and extra bits as masters. The op itself cannot gain
+// arguments: that would break the kernels which vendors have compiled for it.
+std::string declared_schema(std::string name, int rule, Action action, bool twin) {
+  if (twin) name = (name.starts_with('_') ? "_encoded" : "_encoded_") + name;
   const Declaration& declared = declaration(rule);
   std::string positional = "Tensor(a!)[] params, Tensor[] grads, ", keywords;
   for (int state = 0; state < declared.state_count(); ++state) {
@@ -81,7 +85,8 @@ std::string declared_schema(const char* name, int rule, Action action) {
   return name + ("(" + positional) + "*, " + keywords +
          "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
          "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(e!)[]? master_params=None, "
-         "int[]? rounding_keys=None) -> " +
+         "int[]? rounding_keys=None" +
+         (twin ? ", Tensor(g!)[]? scales=None, bool stochastic_rounding=False) -> " : ") -> ") +
          (declared.measure_op ? "Tensor" : "()");
 }
 
@@ -92,7 +97,10 @@ std::vector<Op> all_ops() {
     for (const auto& [name, action] : {std::pair{declared.op, Action::kStep},
                                        {declared.measure_op, Action::kMeasure},
                                        {declared.finish_op, Action::kFinish}}) {
-      if (name) ops.emplace_back(declared_schema(name, rule, action), rule, action);
+      if (!name) continue;
+      for (const bool twin : {false, true}) {
+        ops.emplace_back(declared_schema(name, rule, action, twin), rule, action);
+      }
     }
   }
   std::ranges::move(ops_in_deepspeeds_order(), std::back_inserter(ops));

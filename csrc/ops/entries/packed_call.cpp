@@ -3,6 +3,7 @@
 #include <cmath>
 #include <cstring>
 
+#include "ops/common/encodings.h"
 #include "ops/entries/layout.h"
 #include "ops/entries/ops.h"
 
@@ -51,8 +52,8 @@ class Packs {
   // An array with the sizes and strides of `like`.
   Operand find(ArgumentName name, const PackedArray& array, const View& like) const {
     const auto dtype = static_cast<DType>(array.dtype);
-    if (array.pack < 0 || array.pack >= std::ssize(packs_) || !is_floating(dtype)) {
-      refuse(op_, name, "a place in `packs` and a float dtype", "none in `layout`");
+    if (array.pack < 0 || array.pack >= std::ssize(packs_) || size_of(dtype) == 0) {
+      refuse(op_, name, "a place in `packs` and a known dtype", "none in `layout`");
     }
     const Operand& pack = packs_[array.pack];
     const int64_t width = size_of(dtype), room = pack.view.numel * size_of(pack.view.dtype);
@@ -65,7 +66,7 @@ class Packs {
     }
     Operand found{.view = like,
                   .device = pack.device,
-                  .dtype_name = float_name(dtype),
+                  .dtype_name = name_of(dtype),
                   .readable = pack.readable};
     found.view.argument = name;
     found.view.data = reinterpret_cast<char*>(address);
@@ -92,7 +93,7 @@ void add_packed_members(Call& call, const Arguments& arguments, int rule) {
   const int states = rule < 0 ? 0 : declaration(rule).state_count();
   const View one_element{.numel = 1, .extent = 1};
 
-  Operand param, grad, step, master, arrays[kMaxStates];
+  Operand param, grad, step, master, arrays[kMaxStates], scales[kMaxStates];
   int64_t last_number = -1;
   for (int64_t i = 0; i < static_cast<int64_t>(layout.readable_rows()); ++i) {
     const PackedRow row = layout[i];
@@ -112,11 +113,17 @@ void add_packed_members(Call& call, const Arguments& arguments, int rule) {
         arrays[state] =
             packs.find({state_list_name(rule, state), i}, row.states[state], param.view);
         member.states[state] = &arrays[state];
+        if (row.scales[0].pack < 0) continue;
+        const int64_t blocks = code_blocks(param.view.numel);
+        scales[state] =
+            packs.find({"scales", i}, row.scales[state], {.numel = blocks, .extent = blocks});
+        member.scales[state] = &scales[state];
       }
       if (row.master.pack >= 0 && is_16_bit(param.view.dtype)) {
         member.master = &(master = packs.find({"master_params", i}, row.master, param.view));
       }
-      if (row.rounding_key >= 0) member.rounding_key = row.rounding_key;
+      member.rounding_key = uint64_t{static_cast<uint32_t>(row.rounding_stream)} << 32;
+      member.stochastic = row.stochastic != 0;
     }
     call.add(member);
   }

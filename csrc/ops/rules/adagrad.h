@@ -9,6 +9,7 @@ struct Adagrad {
       .name = "adagrad",
       .op = "fused_adagrad_",
       .states = {"sum"},
+      .never_negative = {true},
       .inputs = {scalar("lr", kRate), scalar("lr_decay", kNonNegative),
                  scalar("weight_decay", kNonNegative), scalar("eps", kNonNegative)}};
 

@@ -11,6 +11,7 @@ struct Lamb {
       .name = "lamb",
       .op = "fused_lamb_",
       .states = {"exp_avg", "exp_avg_sq"},
+      .never_negative = {false, true},
       .inputs = {scalar("lr", kRate), scalar("beta1", kBeta, "betas[0]"),
                  scalar("beta2", kBeta, "betas[1]"), scalar("eps", kNonNegative),
                  scalar("weight_decay", kNonNegative), flag("bias_correction", true),

@@ -24,9 +24,11 @@ struct Member {
   std::vector<int64_t> sizes;
   std::array<std::optional<Operand>, kRoleCount> operands;
   bool has_master = false;
-  std::optional<uint64_t> rounding_key;  // for stochastic rounding
-  uintptr_t step = 0;    // of a float32 count of its own; 0 takes the command's step
-  uintptr_t wanted = 0;  // of a byte that says whether to step it this time; 0 is always
+  bool stochastic = false;
+  uint64_t rounding_key = 0;
+  uintptr_t step = 0;             // of a float32 count of its own; 0 takes the command's step
+  uintptr_t wanted = 0;           // of a byte that says whether to step it this time; 0 is always
+  std::vector<uintptr_t> scales;  // of each state, if they are codes; then all is contiguous
 };
 
 // The tensors that a command for one slot steps: for each group, its members.

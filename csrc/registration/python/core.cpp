@@ -73,8 +73,10 @@ py::list rules() {
     }
     const std::vector<std::string> states(declared.states,
                                           declared.states + declared.state_count());
-    all.append(py::make_tuple(declared.name, states, inputs, declared.op, declared.measure_op,
-                              declared.finish_op));
+    const std::vector<bool> never_negative(declared.never_negative,
+                                           declared.never_negative + states.size());
+    all.append(py::make_tuple(declared.name, states, never_negative, inputs, declared.op,
+                              declared.measure_op, declared.finish_op));
   }
   return all;
 }

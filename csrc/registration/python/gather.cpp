@@ -9,6 +9,7 @@
 #include <optional>
 #include <vector>
 
+#include "ops/common/encodings.h"
 #include "ops/common/prefetch.h"
 #include "ops/common/rules.h"
 #include "ops/entries/layout.h"
@@ -42,6 +43,9 @@ struct Seen : DLTensor {
 
   DType type() const {
     if (dtype.code == kDLBfloat) return DType::kBFloat16;
+    if (dtype.code == kDLUInt && dtype.bits == 8) return DType::kByte;
+    if (dtype.code == kDLInt && dtype.bits <= 16)
+      return dtype.bits == 8 ? DType::kInt8 : DType::kInt16;
     if (dtype.code != kDLFloat) return DType::kOther;
     return dtype.bits == 32   ? DType::kFloat32
            : dtype.bits == 16 ? DType::kFloat16
@@ -122,7 +126,7 @@ class PackFinder {
   // An array that the user has put in the state is a buffer of its own.
   PackedArray place(py::handle tensor, const Seen& array) {
     const auto dtype = static_cast<int32_t>(array.type());
-    require(is_floating(array.type()));
+    require(array.type() != DType::kOther);
     const auto next = std::ranges::upper_bound(known_, array.address(), {}, &Known::begin);
     if (next == known_.begin() || array.address() >= next[-1].end) {
       require(array.is_contiguous());
@@ -206,8 +210,11 @@ class Gatherer {
       keys_.push_back(
           {interned(key.substr(0, bracket)), bracket == key.npos ? -1 : key[bracket + 1] - '0'});
     }
-    for (int i = 0; i < declared_.state_count(); ++i)
-      states_.push_back(interned(declared_.states[i]));
+    for (const std::string name : std::span(declared_.states, declared_.state_count())) {
+      states_.push_back(interned(name));
+      codes_.push_back(interned(name + "_codes"));
+      scales_.push_back(interned(name + "_scales"));
+    }
   }
 
   // See _C.pyi.
@@ -230,14 +237,15 @@ class Gatherer {
 
   struct GroupOptions {
     py::object params;
-    bool has_masters;
-    std::optional<uint64_t> rounding_seed;
+    py::handle master_name;  // or that of the extra bits; null if there are neither
+    bool has_codes, stochastic;
+    uint64_t rounding_seed;
   };
 
   struct Member {
     py::object param, grad, state;
     int32_t group, number;
-    py::handle step, master, arrays[kMaxStates];
+    py::handle step, master, arrays[kMaxStates], scales[kMaxStates];
   };
 
   // So many have their objects on the way to the cache together. See Note [Fetching ahead].
@@ -282,8 +290,12 @@ class Gatherer {
         return array;
       };
       member.step = find(step_);
-      for (size_t i = 0; i < states_.size(); ++i) member.arrays[i] = find(states_[i]);
-      if (options[member.group].has_masters) member.master = find(master_param_);
+      const GroupOptions& own = options[member.group];
+      for (size_t i = 0; i < states_.size(); ++i) {
+        member.arrays[i] = find(own.has_codes ? codes_[i] : states_[i]);
+        if (own.has_codes) member.scales[i] = find(scales_[i]);
+      }
+      if (own.master_name) member.master = find(own.master_name);
     }
     for (const Member& member : members) {
       for (const py::handle tensor : {py::handle(member.param), member.step, member.master})
@@ -370,41 +382,58 @@ class Gatherer {
   }
 
   GroupOptions read_options(py::handle group) const {
-    GroupOptions options{option(group, params_), is_on(group, master_weights_)};
-    const py::object seed = option(group, rounding_seed_);
-    require(PyList_CheckExact(options.params.ptr()) && PyLong_Check(seed.ptr()));
-    if (is_on(group, stochastic_rounding_)) {
-      options.rounding_seed = PyLong_AsUnsignedLongLongMask(seed.ptr());
+    const py::object params = option(group, params_), seed = option(group, rounding_seed_);
+    const py::object dtype = option(group, state_dtype_),
+                     extra = entry_of(group, extra_weight_bits_);
+    require(PyList_CheckExact(params.ptr()) && PyLong_Check(seed.ptr()) &&
+            !PyUnicode_Check(dtype.ptr()));
+    py::handle master_name;
+    if (is_on(group, master_weights_)) {
+      master_name = master_param_;
+    } else if (const double bits = extra ? number(extra, kNonNegative) : 0; bits > 0) {
+      require(bits == 8 || bits == 16);
+      master_name = bits == 8 ? extra_8_bits_ : extra_16_bits_;
     }
-    return options;
+    return {params, master_name, dtype.is(int8_), is_on(group, stochastic_rounding_),
+            PyLong_AsUnsignedLongLongMask(seed.ptr())};
   }
 
   void place_state(PackedRow& row, const Seen& param, const Member& member,
                    const GroupOptions& options, PackFinder& packs) const {
-    const auto place = [&](py::handle tensor, bool is_count = false) {
+    // With a `length` it is a vector, and otherwise like the parameter.
+    const auto place = [&](py::handle tensor, int64_t length = -1) {
       if (!tensor || tensor.is_none()) throw LacksState{};
       const Seen array = inspector_.look(tensor);
       require(array.device == param.device);
-      require(is_count ? array.numel() == 1 : array.is_laid_out_like(param));
+      require(length < 0 ? array.is_laid_out_like(param)
+                         : array.numel() == length && array.is_contiguous());
       return packs.place(tensor, array);
     };
-    row.step = place(member.step, true);
-    for (size_t i = 0; i < states_.size(); ++i) row.states[i] = place(member.arrays[i]);
-    if (options.has_masters && is_16_bit(param.type())) row.master = place(member.master);
-    if (options.rounding_seed) {  // as rounding_key in torchops_ds/optim/_encoding.py
-      row.rounding_key = (*options.rounding_seed * 1'000'003 + row.number) % (1u << 31) << 32;
+    row.step = place(member.step, 1);
+    for (size_t i = 0; i < states_.size(); ++i) {
+      row.states[i] = place(member.arrays[i]);
+      if (options.has_codes) row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
     }
+    if (options.master_name && is_16_bit(param.type())) row.master = place(member.master);
+    row.stochastic = options.stochastic;
+    // As rounding_key in torchops_ds/optim/_encoding.py.
+    row.rounding_stream = (options.rounding_seed * 1'000'003 + row.number) % (1u << 31);
   }
 
   const Declaration& declared_;
   const Inspector inspector_;
   std::vector<Key> keys_;
-  std::vector<py::str> states_;
+  std::vector<py::str> states_, codes_, scales_;
+  const py::object int8_ = py::module_::import("torch").attr("int8");
   const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),
                 master_param_ = interned("master_param"), maximize_ = interned("maximize"),
                 max_grad_norm_ = interned("max_grad_norm"),
                 master_weights_ = interned("master_weights"),
                 stochastic_rounding_ = interned("stochastic_rounding"),
+                state_dtype_ = interned("state_dtype"),
+                extra_weight_bits_ = interned("extra_weight_bits"),
+                extra_8_bits_ = interned("extra_8_bits"),
+                extra_16_bits_ = interned("extra_16_bits"),
                 rounding_seed_ = interned("rounding_seed");
 };
 

@@ -13,6 +13,7 @@ namespace torchops {
 namespace {
 
 namespace py = pybind11;
+using namespace py::literals;
 using namespace zenflow;
 using Numbers = std::vector<double>;
 using ReleaseGil = py::call_guard<ReleasedGil>;
@@ -80,9 +81,16 @@ using Named = std::optional<std::pair<std::string, Described>>;
 
 // `operands` are the weight, the gradient and the states.
 Member member(int64_t index, std::vector<Named> operands, const Named& copy, bool has_master,
-              std::optional<uint64_t> rounding_key, uintptr_t step, uintptr_t wanted) {
-  Member made{
-      operands.at(kWeight).value().second.sizes, {}, has_master, rounding_key, step, wanted};
+              bool stochastic, uint64_t rounding_key, uintptr_t step, uintptr_t wanted,
+              const std::vector<uintptr_t>& scales) {
+  Member made{operands.at(kWeight).value().second.sizes,
+              {},
+              has_master,
+              stochastic,
+              rounding_key,
+              step,
+              wanted,
+              scales};
   operands.resize(kCopy);
   operands.push_back(copy);
   for (int role = 0; role < kRoleCount; ++role) {
@@ -122,7 +130,6 @@ void bind_worker_side(py::module_& module) {
 }
 
 void bind_trainer_side(py::module_& module) {
-  using namespace py::literals;
   py::class_<StepInputs>(module, "ZenFlowInputs")
       .def(py::init(&step_inputs), "rule"_a, "values"_a, "maximize"_a, "grad_scale"_a = 1.0,
            "found_inf"_a = 0.0, "grad_norm"_a = 0.0, "max_grad_norm"_a = 0.0);
@@ -154,7 +161,10 @@ void bind_trainer_side(py::module_& module) {
 
 void bind_zenflow(py::module_& module) {
   module.def("anonymous_file", &anonymous_file);
-  py::class_<Member>(module, "ZenFlowMember").def(py::init(&member));
+  py::class_<Member>(module, "ZenFlowMember")
+      .def(py::init(&member), "index"_a, "operands"_a, "copy"_a, "has_master"_a = false,
+           "stochastic"_a = false, "rounding_key"_a = 0, "step"_a = 0, "wanted"_a = 0,
+           "scales"_a = std::vector<uintptr_t>());
   bind_worker_side(module);
   bind_trainer_side(module);
 }

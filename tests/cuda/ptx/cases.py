@@ -8,11 +8,11 @@ import torch
 
 from tests.cuda import limits
 from tests.cuda.optimizers import everything, with_all_widths
-from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
 from tests.support.training import OPTIMIZERS
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
+from torchops_ds._rules import COMPUTING_OPS
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 from .assembler import UnknownPtx
@@ -22,10 +22,12 @@ CPU = torch.device("cpu")
 NO_RESERVE = 0x4000  # MAP_NORESERVE, which the mmap module has from Python 3.13 on
 
 
-@pytest.mark.parametrize("op", OPTIMIZER_OPS)
+@pytest.mark.parametrize("op", COMPUTING_OPS)
 def test_conformance(op):
     for check in suite.checks(op, CPU, suite.supported_dtypes(CPU)):
-        if check.topic in ("dtypes", "options", "layouts") or "empty" in check.name:
+        if check.topic in ("dtypes", "options", "layouts") or re.search(
+            "empty|blocks|chunks", check.name
+        ):
             with controlled(scalars_on_device=check.topic == "options") as seen:
                 check.run()
                 assert seen.launches > 0 or check.name == "empty list", check.name

@@ -2,13 +2,14 @@
 #include <type_traits>
 
 #include "ops/common/element.h"
+#include "ops/common/prefetch.h"
 #include "ops/cpu/isa/memory.h"
 
 namespace torchops::cpu {
 namespace {
 
 constexpr DType kNone = DType::kNone, kFloat32 = DType::kFloat32, kFloat64 = DType::kFloat64,
-                kBFloat16 = DType::kBFloat16, kFloat16 = DType::kFloat16;
+                kBFloat16 = DType::kBFloat16, kFloat16 = DType::kFloat16, kInt8 = DType::kInt8;
 
 // The formats that training mostly uses get a loop of their own with every branch folded away.
 // The others share one that tests the dtypes as it goes, and gives the same bits.
@@ -34,6 +35,11 @@ constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
 constexpr Format kStochastic = format_of(kBFloat16, kBFloat16, kBFloat16, kNone, false, true);
 constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, kBFloat16, true);
 constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, kFloat32);
+// Here kInt8 stands for codes of either kind.
+constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, kInt8);
+constexpr Format kStochasticCodes = format_of(kBFloat16, kBFloat16, kInt8, kNone, false, true);
+constexpr Format kFloat32Codes = format_of(kFloat32, kFloat32, kInt8);
+constexpr Format kSplitMaster = format_of(kBFloat16, kBFloat16, kFloat32, DType::kInt16);
 
 template <class Source>
 constexpr bool kStreamsCopy = std::is_same_v<Source, FixedFormat<kCopied>>;
@@ -41,13 +47,14 @@ constexpr bool kStreamsCopy = std::is_same_v<Source, FixedFormat<kCopied>>;
 template <class T, class Source>
 using MemoryFor = std::conditional_t<
     std::is_same_v<Source, FixedFormat<kStochastic>> ||
+        std::is_same_v<Source, FixedFormat<kSevenBytes>> ||
+        std::is_same_v<Source, FixedFormat<kStochasticCodes>> ||
         (std::is_same_v<Source, FixedFormat<kAllBFloat16>> && !kNarrowsBFloat16InHardware),
     EvenOddMemory<Source>,
     std::conditional_t<kStreamsCopy<Source>, StreamedCopyMemory<Source>, OrderedMemory<T, Source>>>;
 
 // Hardware prefetchers stop at each page, and with five streams that is often.
 constexpr int kPrefetchBytes = 1024;
-constexpr int kCacheLine = 64;
 
 template <class Rule>
 TORCHOPS_INLINE void prefetch_block(const Span& span, const Format& format, int64_t index) {
@@ -93,14 +100,22 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
   // Local copies, so the compiler knows that no store changes them.
   const Rule rule = shared_rule;
   const Span span = shared_span;
+  constexpr Roles kStates = kRoleSet<kState0, kState1, kState2>;
+  constexpr Roles kDecoded = Rule::kReads & kStates, kEncoded = Rule::kWrites & kStates;
+  const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
+  DecodedBlock decoded;
 
   for (int64_t tile = 0; tile < span.count; tile += kTile) {
     const int64_t end = tile + kTile < span.count ? tile + kTile : span.count;
     V partials[kSums + 1][kParts] = {};
     for (int64_t block = tile; block < end; block += kBlock) {
       prefetch_block<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), block);
+      if (has_codes && block % kCodeBlock == 0) {
+        Source::kFixed ? decoded.decode<kDecoded>(span, block)
+                       : decode_apart<kDecoded>(decoded, shared_span, block);
+      }
       for (int part = 0; part < kParts; ++part) {
-        Memory memory{span, block + part * V::kLanes};
+        Memory memory{span, block + part * V::kLanes, decoded};
         V terms[kSums + 1];
         run_rule(rule, memory, terms);
 #pragma GCC unroll 2
@@ -110,6 +125,11 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
           }
           partials[sum][part] = partials[sum][part] + terms[sum];
         }
+      }
+      if (has_codes && ((block + kBlock) % kCodeBlock == 0 || block + kBlock >= end)) {
+        const int64_t first = block & -kCodeBlock;
+        Source::kFixed ? decoded.encode<kEncoded>(span, first)
+                       : encode_apart<kEncoded>(decoded, shared_span, first);
       }
     }
     for (int sum = 0; sum < kSums; ++sum) sums[sum] += fold<Memory>(partials[sum]);
@@ -126,12 +146,14 @@ bool try_fixed(const Rule& rule, const Span& span, double* sums) {
       (loaded_roles<Rule>(format) | stored_roles<Rule>(format)) != kRoles) {
     return false;
   }
+  if (contains(kRoles, kState0) && format.has_codes() != kFormat.has_codes()) return false;
   bool rounds = false;
   for (int role = 0; role < kRoleCount; ++role) {
+    if (format.is_code(Role(role))) continue;
     if (contains(kRoles, Role(role)) && format.dtypes[role] != kFormat.dtypes[role]) return false;
     rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16;
   }
-  if (rounds && format.stochastic != kFormat.stochastic) return false;
+  if (rounds && !kFormat.has_extra_bits() && format.stochastic != kFormat.stochastic) return false;
   loop<Rule, FixedFormat<kFormat>>(rule, span, sums);
   return true;
 }
@@ -146,6 +168,12 @@ void run(const Rule& rule, const Span& span, double* sums) {
     if constexpr (Rule::kWrites != 0) {
       if (try_fixed<kStochastic>(rule, span, sums)) return;
       if (try_fixed<kMastered>(rule, span, sums)) return;
+    }
+    if constexpr (contains(Rule::kReads, kState0) && Rule::kWrites != 0) {
+      if (try_fixed<kSevenBytes>(rule, span, sums)) return;
+      if (try_fixed<kStochasticCodes>(rule, span, sums)) return;
+      if (try_fixed<kFloat32Codes>(rule, span, sums)) return;
+      if (try_fixed<kSplitMaster>(rule, span, sums)) return;
     }
     if constexpr (requires { Rule::kOftenCopies; }) {
       const bool aligned = reinterpret_cast<uintptr_t>(span.data[kCopy]) % kVectorBytes == 0;

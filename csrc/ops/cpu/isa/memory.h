@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "ops/cpu/isa/convert.h"
+#include "ops/cpu/isa/codes.h"
 #include "ops/cpu/isa/pair.h"
 #include "ops/cpu/kernels.h"
 
@@ -15,9 +15,11 @@ template <class T, class Source>
 struct OrderedMemory {
   using Value = Pair<T>;
   using Half = Vector<T>;
+  static constexpr bool kMayEncode = std::is_same_v<T, float>;
 
   const Span& span;
   int64_t index;
+  DecodedBlock& decoded;
 
   TORCHOPS_INLINE static constexpr int element_in(int lane) { return lane; }
 
@@ -63,9 +65,40 @@ struct OrderedMemory {
     return span.random.draw(Pair<uint32_t>(index) + Pair<uint32_t>::lane_numbers());
   }
 
-  TORCHOPS_INLINE bool is(Role role, DType dtype) const { return format().dtypes[role] == dtype; }
+  TORCHOPS_INLINE void store_high(Role role, Pair<uint32_t> bits) const {
+    store_shorts(address(role, 2, 0), high_halves(bits.a));
+    store_shorts(address(role, 2, 1), high_halves(bits.b));
+  }
+
+  TORCHOPS_INLINE Pair<uint32_t> load_extra() const {
+    Shorts both[2];
+    if (is(kExtra, DType::kInt8)) {
+      const Halves scaled = load_bytes(address(kExtra, 1, 0)) << 8;
+      memcpy(both, &scaled, sizeof both);
+    } else {
+      memcpy(both, address(kExtra, 2, 0), sizeof both);
+    }
+    return {signed_high(to_bits(widen_bf16(both[0]))), signed_high(to_bits(widen_bf16(both[1])))};
+  }
+
+  TORCHOPS_INLINE void store_extra(Pair<uint32_t> bits) const {
+    const Shorts both[] = {high_halves(Words::of(bits.a.raw << 16)),
+                           high_halves(Words::of(bits.b.raw << 16))};
+    if (is(kExtra, DType::kInt8)) {
+      Halves scaled;
+      memcpy(&scaled, both, sizeof both);
+      store_bytes(address(kExtra, 1, 0), scaled >> 8 & 0xff);
+    } else {
+      memcpy(address(kExtra, 2, 0), both, sizeof both);
+    }
+  }
+
+  TORCHOPS_INLINE bool is(Role role, DType dtype) const {
+    return (format().is_code(role) ? DType::kBFloat16 : format().dtypes[role]) == dtype;
+  }
 
   TORCHOPS_INLINE char* address(Role role, int width, int half) const {
+    if (format().is_code(role)) return decoded.address(role, index + half * Half::kLanes);
     return span.data[role] + (index + half * Half::kLanes) * width;
   }
 };
@@ -80,15 +113,17 @@ struct StreamedCopyMemory : OrderedMemory<float, Source> {
   }
 };
 
-// For spans that are bfloat16 throughout. The even elements go to one vector and the odd ones to
-// the other, which takes a shift and a mask where keeping the order takes shuffles.
+// For spans of bfloat16, codes and 8 extra bits. The even elements go to one vector and the odd
+// ones to the other, which takes a shift and a mask where keeping the order takes shuffles.
 template <class Source>
 struct EvenOddMemory {
   using Value = Pair<float>;
+  static constexpr bool kMayEncode = true;
   static constexpr uint32_t kHigh = 0xffff0000;
 
   const Span& span;
   int64_t index;
+  DecodedBlock& decoded;
 
   TORCHOPS_INLINE static constexpr int element_in(int lane) {
     return lane % Words::kLanes * 2 + lane / Words::kLanes;
@@ -97,13 +132,30 @@ struct EvenOddMemory {
   TORCHOPS_INLINE Format format() const { return Source::get(span); }
 
   TORCHOPS_INLINE Value load(Role role) const {
-    const Words both = Words::load(span.data[role] + index * 2);
+    const Words both = Words::load(address(role));
     return {from_bits(Words::of(both.raw << 16)), from_bits(both & Words(kHigh))};
   }
 
   TORCHOPS_INLINE void store(Role role, Value value) const {
-    ((rounded(value.a) >> 16) ^ (rounded(value.b) & Words(kHigh)))
-        .store(span.data[role] + index * 2);
+    store_high(role, {rounded(value.a), rounded(value.b)});
+  }
+
+  TORCHOPS_INLINE void store_high(Role role, Pair<uint32_t> bits) const {
+    interleave_high(bits.a, bits.b).store(address(role));
+  }
+
+  TORCHOPS_INLINE Pair<uint32_t> load_extra() const {
+    const auto both = as<Words::Raw>(load_bytes(span.data[kExtra] + index));
+    return {signed_high(Words::of(both << 24)), signed_high(Words::of(both << 8))};
+  }
+
+  TORCHOPS_INLINE void store_extra(Pair<uint32_t> bits) const {
+    const Words both = interleave_high(Words::of(bits.a.raw << 8), Words::of(bits.b.raw << 8));
+    store_bytes(span.data[kExtra] + index, as<Halves>(both.raw) & 0xff);
+  }
+
+  TORCHOPS_INLINE char* address(Role role) const {
+    return format().is_code(role) ? decoded.address(role, index) : span.data[role] + index * 2;
   }
 
   TORCHOPS_INLINE Value nearest(DType, Value value) const {

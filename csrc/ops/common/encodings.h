@@ -1,0 +1,96 @@
+// State in 8 bits, and weights with extra bits. Checkpoints hold both, so this is frozen:
+// docs/formats.md has the promise, and torchops_ds/portable/encodings.py the same functions.
+//
+// Note [Codes]
+// A value is first rounded to 3 bits of mantissa, by itself, which makes it a bfloat16 whose last 4
+// bits are 0. Only then does its block matter: the code is that exponent and mantissa, less 8 times
+// the block's scale. So encoding what was decoded changes nothing, and a value in range is the
+// same in whichever block it lies.
+#pragma once
+
+#include "ops/common/rounding.h"
+
+namespace torchops {
+
+inline constexpr int kCodeBlock = 128;
+
+TORCHOPS_INLINE constexpr int64_t code_blocks(int64_t numel) {
+  return (numel + kCodeBlock - 1) / kCodeBlock;
+}
+
+// The bits of x, rounded stochastically to what a code can hold. A NaN becomes an infinity. The
+// second and third state share their dither, as in rounding.h.
+template <class V, class U>
+TORCHOPS_INLINE U coarsen(V x, U draw, Role role) {
+  const V infinity = from_bits(U(0x7f800000u));
+  const U dither = role == kState0 ? draw & U(0xfffffu) : draw >> 12;
+  return (to_bits(select(x < infinity, x, infinity)) + dither) & U(0xfff00000u);
+}
+
+// Between codes and the bits of coarse bfloat16 values. I is int, or a SIMD vector of int16_t.
+struct Codec {
+  bool is_signed;
+
+  // The magnitude that stands for infinity.
+  TORCHOPS_INLINE int16_t top() const { return is_signed ? 127 : 255; }
+
+  // Orders finite values by magnitude, and is negative for an infinity.
+  template <class I>
+  TORCHOPS_INLINE static I rank(I value) {
+    return (value & 0x7fff) ^ ((value & 0x7fff) < 0x7f80 ? I{} : I{} - 1);
+  }
+
+  // The least with which a block's largest rank has a code.
+  TORCHOPS_INLINE int scale(int largest_rank) const {
+    const int excess = (largest_rank >> 4) - top() + 8;
+    return excess > 0 ? excess >> 3 : 0;
+  }
+
+  // What is too small becomes 0 if it has a sign. A variance must not: a step divides by it.
+  template <class I>
+  TORCHOPS_INLINE I encode(I value, int scale) const {
+    const I steps = (value & 0x7fff) >> 4;
+    const I least = is_signed ? I{} : smaller(steps, I{} + 1);
+    const I above = steps - static_cast<int16_t>(8 * scale);
+    const I code = smaller(above > least ? above : least, I{} + top());
+    return is_signed ? code | (value >> 8 & 0x80) : code;
+  }
+
+  // `code` is 0 to 255.
+  template <class I>
+  TORCHOPS_INLINE I decode(I code, int scale) const {
+    const I size = is_signed ? code & 0x7f : code;
+    const I finite = size == 0 ? I{} : (size + static_cast<int16_t>(8 * scale)) << 4;
+    const I value = size == top() ? I{} + 0x7f80 : finite;
+    return is_signed ? value | (code ^ size) << 8 : value;
+  }
+
+  template <class I>
+  TORCHOPS_INLINE static I smaller(I a, I b) {
+    return a < b ? a : b;
+  }
+};
+
+// Note [Extra bits]
+// They are a signed number, which added to the bits of the bfloat16 weight gives those of a float.
+// So the weight is that float's nearest, and whatever the user writes there holds. `extra` is
+// scaled to 16 bits.
+template <class V, class U>
+TORCHOPS_INLINE V with_extra_bits(V weight, U extra) {
+  // Bits that were left beside a weight which has been set to 0 can carry into a NaN.
+  const V whole = from_bits(to_bits(weight) + extra);
+  return select(whole == whole, whole, weight);
+}
+
+// The low half of the result holds the extra bits, and weight_of gives the rest.
+template <class V, class U>
+TORCHOPS_INLINE U bits_to_split(V whole, U dither) {
+  return to_bits(select(whole == whole, whole, from_bits(U(0x7fc00000u)))) + dither;
+}
+
+template <class U>
+TORCHOPS_INLINE U weight_of(U bits) {
+  return bits + U(0x8000u);
+}
+
+}  // namespace torchops

@@ -1,0 +1,138 @@
+"""8-bit state on shards that are uneven or empty, and that cut its blocks anywhere."""
+
+import pytest
+import torch
+import torch.distributed.checkpoint as dcp
+from torch.distributed.fsdp import fully_shard
+from torch.distributed.tensor import Shard
+
+from tests.support.training import each_optimizer_in_time
+from torchops_ds._conformance import formats
+from torchops_ds.optim import FusedAdam
+
+from .test_checkpoints import restore, state_of
+from .training import assert_close, assert_same, whole, world
+
+SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
+SHAPES = [(7, 301), (301,), (1, 200), (45, 2), (4, 256), (5, 3, 4)]
+
+
+def build(kind, sharded, **options):
+    torch.manual_seed(0)
+    model = torch.nn.Module()
+    model.weights = torch.nn.ParameterList([torch.randn(shape).bfloat16() for shape in SHAPES])
+    if sharded:
+        columns = (
+            (lambda p: Shard(1) if p.shape == (4, 256) else None) if sharded == "columns" else None
+        )
+        fully_shard(model, mesh=world(), shard_placement_fn=columns)
+    return model, kind(model.parameters(), 0.01, **{**SEVEN_BYTES, **options})
+
+
+def train(model, optimizer, steps):
+    """Rows differ so much in size that a scale from the wrong block would show."""
+    for step in steps:
+        generator = torch.Generator().manual_seed(step)
+        for param in model.parameters():
+            sizes = torch.logspace(0, -1, param.numel()).view(param.shape)
+            grad = ((1 + torch.rand(param.shape, generator=generator)) * sizes**2).bfloat16()
+            if hasattr(param, "placements"):
+                grad = torch.distributed.tensor.distribute_tensor(grad, world(), param.placements)
+            param.grad = grad
+        optimizer.step()
+
+
+def values(model, optimizer):
+    """The weights with their extra bits, and every state decoded, as whole tensors."""
+    found = {name: whole(value) for name, value in optimizer.fp32_state_dict(model).items()}
+    for number, param in enumerate(model.parameters()):
+        state = optimizer.state[param]
+        for name in (name for name in state if name.endswith("_codes")):
+            wide, scales = state[name].double(), state[name.replace("codes", "scales")]
+            codes, local = (getattr(x, "_local_tensor", x) for x in (state[name], wide))
+            local.copy_(formats.decode(codes, scales))
+            found[f"{name} {number}"] = whole(wide)
+    return found
+
+
+def save(kind, sharded, folder, layout, options):
+    model, optimizer = build(kind, sharded, **options)
+    train(model, optimizer, range(3))
+    dcp.save(state_of(model, optimizer, **layout), checkpoint_id=folder)
+    saved = values(model, optimizer)
+    train(model, optimizer, range(3, 5))
+    return saved, values(model, optimizer)
+
+
+def resume(kind, sharded, folder, layout, options):
+    model, optimizer = build(kind, sharded, **options)
+    state = state_of(model, optimizer, **layout)
+    dcp.load(state, checkpoint_id=folder)
+    restore(model, optimizer, state, **layout)
+    loaded = values(model, optimizer)
+    train(model, optimizer, range(3, 5))
+    return loaded, values(model, optimizer)
+
+
+@each_optimizer_in_time
+@pytest.mark.parametrize(
+    ("ranks", "sharded"),
+    [("one_rank", False), ("one_rank", True), ("two_ranks", True), ("four_ranks", True)],
+)
+def test_two_ranks_resume_at_any_world_size(request, two_ranks, tmp_path, kind, ranks, sharded):
+    saved, end = two_ranks.run(save, kind, True, tmp_path, {}, {})[0]
+    for loaded, their_end in request.getfixturevalue(ranks).run(
+        resume, kind, sharded, tmp_path, {}, {}
+    ):
+        assert_same(loaded, saved)
+        # LAMB adds its norms in another order.
+        assert_close(
+            their_end, end, 1e-4 if kind.__name__ == "FusedLamb" and ranks != "two_ranks" else 0
+        )
+
+
+@pytest.mark.parametrize(
+    ("sharded", "layout"),
+    [
+        (False, {}),
+        (True, {"flatten_optimizer_state_dict": True}),
+        (True, {"full_state_dict": True}),
+        (True, {"cpu_offload": True}),
+    ],
+    ids=str,
+)
+def test_other_ways_to_save_resume_on_two_ranks(one_rank, two_ranks, tmp_path, sharded, layout):
+    expected = one_rank.run(save, FusedAdam, sharded, tmp_path, layout, {})[0]
+    assert_same(two_ranks.run(resume, FusedAdam, True, tmp_path, layout, {})[0], expected)
+
+
+def test_shards_of_columns_and_state_in_a_file(one_rank, two_ranks, tmp_path):
+    options = {"swap_dir": tmp_path / "swap"}
+    saved, _ = two_ranks.run(save, FusedAdam, "columns", tmp_path, {}, options)[0]
+    assert_same(one_rank.run(resume, FusedAdam, "columns", tmp_path, {}, options)[0][0], saved)
+
+
+def load_whole(saved, weights):
+    model, optimizer = build(FusedAdam, True)
+    optimizer.set_master_weights(model, weights)
+    optimizer.load_state_dict(saved)
+    return values(model, optimizer)
+
+
+def test_an_ordinary_checkpoint_loads_into_shards(two_ranks):
+    model, optimizer = build(FusedAdam, False)
+    train(model, optimizer, range(3))
+    weights = {name: value.float() for name, value in model.state_dict().items()}
+    assert_same(
+        two_ranks.run(load_whole, optimizer.state_dict(), weights)[0], values(model, optimizer)
+    )
+
+
+def resume_without_extra_bits(folder):
+    with pytest.warns(UserWarning, match="state that it lacks: extra bits"):
+        resume(FusedAdam, True, folder, {}, {"extra_weight_bits": 0})
+
+
+def test_extra_bits_are_not_dropped_silently(one_rank, tmp_path):
+    one_rank.run(save, FusedAdam, True, tmp_path, {}, {})
+    one_rank.run(resume_without_extra_bits, tmp_path)

@@ -1,0 +1,62 @@
+"""docs/formats.md in float64 arithmetic. No kernel shares it: those work on bits."""
+
+import math
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+_SMALLEST_NORMAL = 2.0**-126
+
+
+def _spacing(values: Tensor, mantissa_bits: int) -> Tensor:
+    exponent = torch.frexp(values.abs().clamp(min=_SMALLEST_NORMAL)).exponent - 1
+    return torch.exp2((exponent - mantissa_bits).double())
+
+
+def rounded(values: Tensor, mantissa_bits: int, chance: Tensor | float) -> Tensor:
+    """Away from 0 if `chance`, in [0, 1), and the part that is cut off add up to 1."""
+    values = values.float().double()
+    spacing = _spacing(values, mantissa_bits)
+    sizes = ((values.abs() / spacing + chance).floor() * spacing).float().double()
+    return torch.where(values.isfinite(), sizes.copysign(values), values)
+
+
+def _value_of(steps: Tensor) -> Tensor:
+    """The number with 3 bits of mantissa that is so many above 0."""
+    octave, eighths = steps // 8, steps % 8
+    return torch.where(octave > 0, 8 + eighths, 2 * eighths) * torch.exp2((octave - 130).double())
+
+
+_VALUES = _value_of(torch.arange(2040))
+
+
+def _for_each(scales: Tensor, like: Tensor) -> Tensor:
+    return scales.long().repeat_interleave(BLOCK)[: like.numel()].view(like.shape)
+
+
+def decode(codes: Tensor, scales: Tensor) -> Tensor:
+    signed = codes.dtype == torch.int8
+    size, top = (codes.long() % 128, 127) if signed else (codes.long(), 255)
+    values = _value_of(size + 8 * _for_each(scales, codes)).float().double()
+    values = values.masked_fill(size == 0, 0).masked_fill(size == top, math.inf)
+    return torch.where(codes < 0, -values, values) if signed else values
+
+
+def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """Of values with 3 bits of mantissa."""
+    signed, flat = dtype == torch.int8, coarse.nan_to_num(math.inf, math.inf, -math.inf).flatten()
+    top, steps = 127 if signed else 255, torch.searchsorted(_VALUES, flat.abs())
+    finite = torch.nn.functional.pad(steps * flat.isfinite(), (0, -len(steps) % BLOCK))
+    scales = ((finite.view(-1, BLOCK).amax(1) - (top - 1)) / 8).ceil().clamp(min=0)
+    size = (steps - 8 * _for_each(scales, steps)).clamp(0 if signed else 1, top) * (steps > 0)
+    codes = size - 128 * flat.signbit() if signed else size
+    return codes.to(dtype).view(coarse.shape), scales.to(torch.uint8)
+
+
+def join(weight: Tensor, extra: Tensor) -> Tensor:
+    """Below a power of two, numbers lie twice as close."""
+    weight, bits = weight.double(), 7 + 8 * extra.dtype.itemsize
+    spacing = _spacing(torch.where(extra < 0, weight * (1 - 2.0**-10), weight), bits)
+    size = (weight.abs() + extra * spacing).clamp(min=0)
+    return torch.where(weight.isfinite(), size.copysign(weight), weight)

@@ -1,0 +1,76 @@
+"""Gives an array the values that a state has in another encoding, a run of elements at a time."""
+
+from collections.abc import Callable, Mapping
+from typing import Any
+
+import torch
+
+from ..portable import encodings
+from . import _scales, _shards
+from ._encoding import CODES, LOW_BITS, MASTER, SCALES
+from ._scales import Scales
+
+Values = Callable[[slice], torch.Tensor]
+"""Those of a run of a shard's elements, in row-major order."""
+
+
+def shard_of(param: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
+    sharded = _shards.is_sharded(param) and _shards.is_sharded(value)
+    return _shards.local_grad(param, value.detach()) if sharded else value.detach()
+
+
+def _runs_of(tensor: torch.Tensor) -> Values:
+    if tensor.is_contiguous():
+        return lambda run: tensor.view(-1)[run]
+    return lambda run: tensor.take(torch.arange(run.start, run.stop, device=tensor.device))
+
+
+def scales_in(source: Mapping[str, Any], name: str) -> Scales:
+    found = source[name + SCALES]
+    return found if isinstance(found, Scales) else Scales(found)
+
+
+def state_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
+    if source.get(name) is not None:
+        return _runs_of(shard_of(param, source[name]))
+    if name + CODES not in source or name + SCALES not in source:
+        return None
+    codes, scales = _runs_of(shard_of(param, source[name + CODES])), scales_in(source, name)
+    return lambda run: encodings.decode(codes(run), scales.of_elements(run).to(codes(run).device))
+
+
+def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
+    """For the array `name`, from whichever other one of LOW_BITS there is."""
+    other = next((each for each in LOW_BITS if each in source), None)
+    if other is None or param.dtype != torch.bfloat16:
+        return None
+    saved, weights = (
+        _runs_of(shard_of(param, source[other])),
+        _runs_of(_shards.local(param.detach())),
+    )
+
+    def values(run: slice) -> torch.Tensor:
+        if other == MASTER:  # the model may be loaded later, with this weight
+            whole = saved(run).float()
+            weight = whole.bfloat16()
+        else:
+            weight = weights(run)
+            whole = encodings.join(weight, saved(run).to(weight.device))
+        return whole if name == MASTER else encodings.remainder(whole, weight, LOW_BITS[name])
+
+    return values
+
+
+def fill(array: torch.Tensor, values: Values, scales: torch.Tensor | None = None) -> None:
+    """With `scales`, the array gets the nearest codes."""
+    flat = array.view(-1) if array.is_contiguous() else array.new_empty(array.numel())
+    for run in _scales.runs(len(flat)):
+        found = values(run)
+        if scales is not None:
+            found, of_run = encodings.encode(
+                encodings.coarsen(found.float(), encodings.HALFWAY), array.dtype
+            )
+            scales[run.start // encodings.BLOCK :][: len(of_run)] = of_run
+        flat[run] = found
+    if not array.is_contiguous():
+        array.copy_(flat.view(array.shape))

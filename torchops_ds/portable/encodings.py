@@ -1,0 +1,82 @@
+"""The codes and the extra bits of csrc/ops/common/encodings.h, in ATen calls."""
+
+import torch
+from torch import Tensor
+
+BLOCK = 128
+EXTRA_DTYPES = {8: torch.int8, 16: torch.int16}
+
+HALFWAY = 1 << 19
+"""The dither with which `coarsen` rounds to nearest."""
+
+_INFINITY = 0x7F800000 >> 20
+
+
+def block_count(numel: int) -> int:
+    return -(-numel // BLOCK)
+
+
+def _top(dtype: torch.dtype) -> int:
+    return 127 if dtype == torch.int8 else 255
+
+
+def for_each_element(scales: Tensor, numel: int) -> Tensor:
+    return scales.unsqueeze(1).expand(-1, BLOCK).reshape(-1)[:numel]
+
+
+def state_dither(bits: Tensor, state: int) -> Tensor:
+    return (bits & 0xFFFFF if state == 0 else bits >> 12).to(torch.int32)
+
+
+def coarsen(values: Tensor, dither: Tensor | int) -> Tensor:
+    """Float32 values with 3 bits of mantissa."""
+    bits = torch.where(values == values, values, torch.inf).view(torch.int32)
+    return ((bits + dither) & -(1 << 20)).view(torch.float32)
+
+
+def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+    """The codes, and the scale of each block."""
+    bits, top = coarse.reshape(-1).view(torch.int32), _top(dtype)
+    steps = bits >> 20 & 0x7FF
+    finite = torch.where(steps < _INFINITY, steps, 0)
+    blocks = torch.cat([finite, finite.new_zeros(-len(finite) % BLOCK)]).view(-1, BLOCK)
+    scales = (blocks.amax(1) - top + 8).clamp(min=0) >> 3
+    codes = (steps - 8 * for_each_element(scales, len(steps))).clamp(0, top)
+    signed = dtype == torch.int8
+    codes = (
+        torch.where(bits < 0, codes - 128, codes) if signed else codes.maximum(steps.clamp(max=1))
+    )
+    return codes.to(dtype).view(coarse.shape), scales.to(torch.uint8)
+
+
+def decode(codes: Tensor, scale_of_each: Tensor) -> Tensor:
+    wide, top = codes.to(torch.int32), _top(codes.dtype)
+    size = wide & top
+    steps = torch.where(size == 0, 0, size + 8 * scale_of_each.to(torch.int32).view(codes.shape))
+    bits = torch.where(size == top, _INFINITY, steps) << 20
+    return (bits | wide & -(1 << 31)).view(torch.float32)
+
+
+def _dropped_bits(dtype: torch.dtype) -> int:
+    return 16 - 8 * dtype.itemsize
+
+
+def join(weight: Tensor, extra: Tensor) -> Tensor:
+    wide = weight.float()
+    bits = wide.view(torch.int32) + (extra.to(torch.int32) << _dropped_bits(extra.dtype))
+    whole = bits.view(torch.float32)
+    return torch.where(whole == whole, whole, wide)
+
+
+def split(whole: Tensor, dtype: torch.dtype, dither: Tensor | int = 0) -> tuple[Tensor, Tensor]:
+    """The weight and its extra bits."""
+    bits = torch.where(whole == whole, whole, torch.nan).view(torch.int32) + dither
+    weight = (bits + 0x8000) & -0x10000
+    return weight.view(torch.float32).bfloat16(), (bits - weight >> _dropped_bits(dtype)).to(dtype)
+
+
+def remainder(whole: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
+    """The extra bits that bring a given weight closest to `whole`."""
+    dropped, limits = _dropped_bits(dtype), torch.iinfo(dtype)
+    rest = whole.view(torch.int32) - weight.float().view(torch.int32)
+    return (rest + (1 << dropped) // 2 >> dropped).clamp(limits.min, limits.max).to(dtype)
