@@ -3,6 +3,7 @@
 python examples/finetune.py                          # distilgpt2 on Python's own help texts
 python examples/finetune.py --model tiny             # no download
 python examples/finetune.py --optimizer lion --text notes.txt
+python examples/finetune.py --seven-bytes            # 8-bit state, and 8 bits beside bf16 weights
 python examples/finetune.py --swap-dir /mnt/nvme     # the optimizer's state in a file there
 """
 
@@ -13,9 +14,10 @@ import time
 from collections.abc import Callable
 from functools import partial
 from pathlib import Path
+from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of
+from language_model import Corpus, built_in_text, load_model, loss_of, store_in
 from tqdm import tqdm
 
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
@@ -23,7 +25,7 @@ from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
 MAX_GRAD_NORM = 1.0
 # Each with a learning rate for a pretrained model. Lion's update is larger than Adam's, and LAMB's
 # is relative to the weights.
-OPTIMIZERS: dict[str, tuple[Callable[..., torch.optim.Optimizer], float]] = {
+OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
     "adam": (FusedAdam, 1e-4),
     "lion": (FusedLion, 2e-5),
     "lamb": (FusedLamb, 5e-3),
@@ -43,6 +45,11 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument(
         "--swap-dir", type=Path, metavar="DIR", help="keep the optimizer's state there"
+    )
+    parser.add_argument(
+        "--seven-bytes",
+        action="store_true",
+        help="bfloat16 weights with 8 extra bits, and 8-bit state",
     )
     options = parser.parse_args()
     if options.steps < 1:
@@ -66,11 +73,16 @@ def median_times(steps: list[Callable[[], object]], device: torch.device) -> lis
     return [statistics.median(times) for times in samples]
 
 
+def bytes_a_parameter(optimizer: torch.optim.Optimizer) -> float:
+    held = [[p, p.grad, *state.values()] for p, state in optimizer.state.items()]
+    return sum(t.nbytes for each in held for t in each) / sum(p.numel() for p in optimizer.state)
+
+
 def torch_step(model: torch.nn.Module) -> Callable[[], None]:
-    """The fastest that torch offers for a clipped step, on a copy of the model."""
-    params = list(copy.deepcopy(model).parameters())
+    """The fastest that torch offers for a clipped step, on a float32 copy of the model."""
+    params = list(copy.deepcopy(model).float().parameters())
     for param, original in zip(params, model.parameters(), strict=True):
-        param.grad = None if original.grad is None else original.grad.clone()
+        param.grad = None if original.grad is None else original.grad.to(param, copy=True)
     optimizer = torch.optim.AdamW(params, fused=True)
 
     def step() -> None:
@@ -101,6 +113,9 @@ def main() -> None:
         lr *= 20  # it starts from random weights
     if options.swap_dir:
         make = partial(make, swap_dir=options.swap_dir)
+    if options.seven_bytes:
+        store_in(model, torch.bfloat16)
+        make = partial(make, state_dtype=torch.int8, extra_weight_bits=8)
     try:
         optimizer = make(model.parameters(), lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
     except OSError as error:
@@ -120,6 +135,7 @@ def main() -> None:
             schedule.step()
             progress.set_postfix(loss=f"{loss.item():.3f}")
     print(f"Held-out loss: {before:.4f} before, {corpus.held_out_loss(model):.4f} after")
+    print(f"Bytes a parameter, with weight and gradient: {bytes_a_parameter(optimizer):.2f}")
 
     ours, theirs = median_times([compiled_step, torch_step(model)], options.device)
     print(f"Step with clipping: {type(optimizer).__name__} {ours:.1f} ms, ", end="")

@@ -5,6 +5,7 @@ from pydoc_data.topics import topics
 
 import torch
 import transformers
+from torch.nn.utils import parametrize
 
 BATCH, LENGTH = 4, 64
 _HELD_OUT_ROWS = 16
@@ -29,6 +30,19 @@ def load_model(name: str) -> tuple[torch.nn.Module, Encoder]:
     # It stays in eval mode: without dropout, runs can be compared step by step.
     model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
     return model, lambda text: tokenizer(text)["input_ids"]
+
+
+class Widened(torch.nn.Module):
+    def forward(self, weight: torch.Tensor) -> torch.Tensor:
+        return weight.float()
+
+
+def store_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
+    """Weights and gradients get `dtype`. The layers compute in float32, so that runs differ
+    by the optimizer alone, and a CPU without bfloat16 arithmetic takes minutes, not hours."""
+    for module in list(model.to(dtype).modules()):
+        for name, _ in list(module.named_parameters(recurse=False)):
+            parametrize.register_parametrization(module, name, Widened(), unsafe=True)
 
 
 def loss_of(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:

@@ -1,13 +1,17 @@
-"""Plots the held-out loss of one fine-tune in float32 and in three bfloat16 modes."""
+"""Plots the held-out loss of one run in each precision mode, and in bitsandbytes' if installed.
+
+python examples/precision_modes.py
+python examples/precision_modes.py --model tiny --steps 2000 --lr 2e-3 --decay --seeds 3
+"""
 
 import argparse
+import importlib.util
 from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of
+from language_model import Corpus, built_in_text, load_model, loss_of, store_in
 from matplotlib.figure import Figure
-from torch.nn.utils import parametrize
 from tqdm import trange
 
 from torchops_ds.optim import FusedAdam
@@ -17,56 +21,66 @@ MODES: dict[str, tuple[torch.dtype, dict[str, Any], str]] = {
     "bf16": (torch.bfloat16, {}, "-"),
     "bf16, master weights": (torch.bfloat16, {"master_weights": True}, "--"),
     "bf16, stochastic rounding": (torch.bfloat16, {"stochastic_rounding": True}, ":"),
+    "bf16, 7 bytes": (torch.bfloat16, {"state_dtype": torch.int8, "extra_weight_bits": 8}, "-."),
 }
-STEPS_BETWEEN_POINTS = 10
+PEER = "fp32, bitsandbytes' 8-bit state"
+if importlib.util.find_spec("bitsandbytes"):
+    MODES[PEER] = (torch.float32, {}, ":")
+POINTS = 6
 
 
-class Widened(torch.nn.Module):
-    def forward(self, weight: torch.Tensor) -> torch.Tensor:
-        return weight.float()
+def optimizer_for(mode: str, model: torch.nn.Module, lr: float) -> Any:
+    if mode != PEER:
+        return FusedAdam(model.parameters(), lr=lr, max_grad_norm=1.0, **MODES[mode][1])
+    from bitsandbytes.optim import AdamW8bit
+
+    def clip(*_: Any) -> None:
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
+
+    optimizer = AdamW8bit(model.parameters(), lr=lr, weight_decay=0)
+    optimizer.register_step_pre_hook(clip)
+    return optimizer
 
 
-def store_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Weights and gradients get `dtype`. The layers compute in float32, so that the curves differ
-    by the optimizer alone, and a CPU without bfloat16 arithmetic takes minutes, not hours."""
-    for module in list(model.to(dtype).modules()):
-        for name, _ in list(module.named_parameters(recurse=False)):
-            parametrize.register_parametrization(module, name, Widened(), unsafe=True)
-
-
-def losses(mode: str, options: argparse.Namespace) -> dict[int, float]:
-    dtype, mode_options, _ = MODES[mode]
-    torch.manual_seed(0)
+def losses(mode: str, seed: int, options: argparse.Namespace) -> dict[int, float]:
+    torch.manual_seed(seed)
     model, encode = load_model(options.model)
-    store_in(model, dtype)
+    store_in(model, MODES[mode][0])
     corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
-    optimizer = FusedAdam(model.parameters(), lr=options.lr, max_grad_norm=1.0, **mode_options)
+    optimizer = optimizer_for(mode, model, options.lr)
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 1 - options.decay, options.steps)
     points = {0: corpus.held_out_loss(model)}
     for step in trange(1, options.steps + 1, desc=mode, unit="step"):
         optimizer.zero_grad()
         loss_of(model, corpus.batch()).backward()
         optimizer.step()
-        if step % STEPS_BETWEEN_POINTS == 0 or step == options.steps:
+        schedule.step()
+        if step % max(options.steps // POINTS, 1) == 0 or step == options.steps:
             points[step] = corpus.held_out_loss(model)
     return points
 
 
 def main() -> None:
-    parser = argparse.ArgumentParser(description=__doc__)
+    parser = argparse.ArgumentParser(description=__doc__.splitlines()[0])
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or 'tiny'")
     parser.add_argument("--steps", type=int, default=60)
     parser.add_argument("--lr", type=float, default=2e-5)
+    parser.add_argument("--decay", action="store_true", help="take lr down to 0")
+    parser.add_argument("--seeds", type=int, default=1, help="runs of each mode, from new weights")
+    parser.add_argument("--only", nargs="+", choices=MODES, default=MODES, metavar="MODE")
     parser.add_argument("--out", type=Path, default=Path("precision.png"))
     options = parser.parse_args()
 
     figure = Figure(figsize=(6.4, 3.6), layout="constrained")
     axes = figure.subplots()
-    for mode, (_, _, style) in MODES.items():
-        points = losses(mode, options)
-        print(f"{mode}: {points[0]:.4f} before, {points[options.steps]:.4f} after", flush=True)
-        axes.plot(list(points), list(points.values()), style, label=mode, linewidth=2)
+    for number, mode in enumerate(options.only):
+        for seed in range(options.seeds):
+            points = losses(mode, seed, options)
+            print(f"{mode}: {points[0]:.4f} before, {points[options.steps]:.4f} after", flush=True)
+            style, label = f"C{number}{MODES[mode][2]}", None if seed else mode
+            axes.plot(list(points), list(points.values()), style, label=label, linewidth=2)
     axes.set(xlabel="step", ylabel="held-out loss")
-    axes.set_title(f"{options.model}, FusedAdam, lr {options.lr:g}", parse_math=False)
+    axes.set_title(f"{options.model}, Adam, lr {options.lr:g}", parse_math=False)
     axes.legend(frameon=False)
     figure.savefig(options.out, dpi=110)
 

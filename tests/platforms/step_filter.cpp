@@ -2,7 +2,8 @@
 //
 //   step_filter INSTRUCTION_SET RULE COUNT HAS_MASTER STOCHASTIC DTYPE_OF_EACH_ROLE... INPUT...
 //
-// Reads the arrays of the roles that are present from stdin, and writes them back to stdout.
+// Reads the arrays of the roles that are present from stdin, then the scales of any codes, and
+// writes them back to stdout.
 #include <cstdio>
 #include <string>
 #include <vector>
@@ -22,12 +23,19 @@ int main(int, char** words) {
   Slot slot{.numel = std::stoll(words[3])};
   slot.format.has_master = std::stoi(words[4]);
   slot.format.stochastic = std::stoi(words[5]);
-  std::vector<char> arrays[kRoleCount];
+  std::vector<char> arrays[kRoleCount + kMaxStates];
   for (int role = 0; role < kRoleCount; ++role) {
     slot.format.dtypes[role] = static_cast<DType>(std::stoi(words[6 + role]));
     std::vector<char>& array = arrays[role];
     array.resize(slot.numel * size_of(slot.format.dtypes[role]));
     slot.data[role] = array.data();
+  }
+  for (int state = 0; state < kMaxStates && holds_codes(slot.format.dtypes[kState0 + state]);
+       ++state) {
+    arrays[kRoleCount + state].resize(code_blocks(slot.numel));
+    slot.scales[state] = reinterpret_cast<uint8_t*>(arrays[kRoleCount + state].data());
+  }
+  for (std::vector<char>& array : arrays) {
     if (std::fread(array.data(), 1, array.size(), stdin) != array.size()) return 1;
   }
 

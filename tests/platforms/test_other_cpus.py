@@ -15,12 +15,14 @@ from build_support.ninja_file import NinjaFile
 from tests.support.process import run
 from tests.support.steps import ENTRIES, FUSED, Tensors, take_step
 from torchops_ds._conformance.reference import Hyperparameters
+from torchops_ds._rules import TWINS
 
 pytestmark = pytest.mark.slow
 
 OTHER = {"x86_64": "aarch64", "aarch64": "x86_64"}[platform.machine()]
 EMULATED_SETS = {"aarch64": ["neon", "baseline"], "x86_64": ["avx2", "baseline"]}[OTHER]
 DTYPE_CODES = {None: 0, torch.float32: 1, torch.bfloat16: 2, torch.float16: 3, torch.float64: 4}
+DTYPE_CODES |= {torch.uint8: 7, torch.int8: 8, torch.int16: 9}
 COUNT = 40_011
 
 
@@ -53,6 +55,15 @@ def raw(tensors):
     return b"".join(t.view(torch.uint8).numpy().tobytes() for t in tensors if t is not None)
 
 
+def filtered(step_filter, instruction_set, op, mode, roles, scales=()):
+    flags = [COUNT, int(mode == "masters"), int(mode == "stochastic")]
+    flags += [DTYPE_CODES[getattr(tensor, "dtype", None)] for tensor in roles]
+    flags += [float(getattr(Hyperparameters(), each.name)) for each in ENTRIES[op].inputs]
+    command = [*step_filter, instruction_set, ENTRIES[op].name, *map(str, flags)]
+    given = raw([*roles, *scales])
+    return subprocess.run(command, input=given, capture_output=True, check=True).stdout
+
+
 @pytest.mark.parametrize("instruction_set", EMULATED_SETS)
 @pytest.mark.parametrize("op", FUSED)
 def test_the_other_architecture_gives_the_same_bits(step_filter, op, instruction_set):
@@ -68,15 +79,30 @@ def test_the_other_architecture_gives_the_same_bits(step_filter, op, instruction
         if master is not None:
             roles[0], roles[-1] = master, param
 
-        flags = [COUNT, int(mode == "masters"), int(mode == "stochastic")]
-        flags += [DTYPE_CODES[getattr(tensor, "dtype", None)] for tensor in roles]
-        flags += [float(getattr(Hyperparameters(), each.name)) for each in ENTRIES[op].inputs]
-        command = [*step_filter, instruction_set, ENTRIES[op].name, *map(str, flags)]
-        theirs = subprocess.run(command, input=raw(roles), capture_output=True, check=True).stdout
+        theirs = filtered(step_filter, instruction_set, op, mode, roles)
         options = {"masters": {"master_params": [master]}, "stochastic": {"rounding_keys": [0]}}
         take_step(op, tensors, Hyperparameters(), **options.get(mode, {}))
         same = theirs == raw(roles)
         assert same, (dtype, mode)
+
+
+@pytest.mark.parametrize("instruction_set", EMULATED_SETS)
+@pytest.mark.parametrize("extra_dtype", [torch.int8, torch.int16, None])
+def test_it_gives_the_same_codes_and_extra_bits(step_filter, extra_dtype, instruction_set):
+    def noise(dtype, count=COUNT, low=-120):
+        return torch.randint(low, 120, (count,)).to(dtype)
+
+    for op in ("fused_adam_", "fused_lamb_"):
+        tensors = Tensors.random([COUNT], "cpu", torch.bfloat16 if extra_dtype else torch.float32)
+        tensors.exp_avgs, tensors.exp_avg_sqs = [noise(torch.int8)], [noise(torch.uint8, low=1)]
+        scales = [noise(torch.uint8, -(-COUNT // 128), 100) for _ in range(2)]
+        extra = extra_dtype and noise(extra_dtype)
+        roles = [*tensors.all()[:4], None, extra]
+        theirs = filtered(step_filter, instruction_set, op, "", roles, scales)
+        options = {"scales": scales, "master_params": extra_dtype and [extra], "rounding_keys": [0]}
+        take_step(TWINS[op], tensors, Hyperparameters(), **options)
+        same = theirs == raw(roles + scales)
+        assert same, op
 
 
 ON_AN_OLD_CPU = """

@@ -48,7 +48,7 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
       if (memory.format().is_code(kRole)) {
         const U coarse = coarsen(value, memory.draw(), kRole);
         memory.store_high(kRole, coarse);
-        value = from_bits(coarse);
+        value = from_bits(coarse & U(kCoarseBits));
         return;
       }
       if (kRole == kWeight && memory.format().has_extra_bits()) {

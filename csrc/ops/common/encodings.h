@@ -13,18 +13,23 @@
 namespace torchops {
 
 inline constexpr int kCodeBlock = 128;
+inline constexpr uint32_t kCoarseBits = 0xfff00000;
 
 TORCHOPS_INLINE constexpr int64_t code_blocks(int64_t numel) {
   return (numel + kCodeBlock - 1) / kCodeBlock;
 }
 
-// The bits of x, rounded stochastically to what a code can hold. A NaN becomes an infinity. The
-// second and third state share their dither, as in rounding.h.
+template <class V>
+TORCHOPS_INLINE V nan_to_infinity(V x) {
+  return select(x < V(INFINITY), x, V(INFINITY));
+}
+
+// Its kCoarseBits are x, rounded stochastically; a Codec ignores the others. A NaN becomes an
+// infinity. The second and third state share their dither, as in rounding.h.
 template <class V, class U>
 TORCHOPS_INLINE U coarsen(V x, U draw, Role role) {
-  const V infinity = from_bits(U(0x7f800000u));
   const U dither = role == kState0 ? draw & U(0xfffffu) : draw >> 12;
-  return (to_bits(select(x < infinity, x, infinity)) + dither) & U(0xfff00000u);
+  return to_bits(nan_to_infinity(x)) + dither;
 }
 
 // Between codes and the bits of coarse bfloat16 values. I is int, or a SIMD vector of int16_t.
@@ -34,15 +39,15 @@ struct Codec {
   // The magnitude that stands for infinity.
   TORCHOPS_INLINE int16_t top() const { return is_signed ? 127 : 255; }
 
-  // Orders finite values by magnitude, and is negative for an infinity.
+  // As an int16_t, it orders finite values by magnitude and is negative for an infinity.
   template <class I>
   TORCHOPS_INLINE static I rank(I value) {
-    return (value & 0x7fff) ^ ((value & 0x7fff) < 0x7f80 ? I{} : I{} - 1);
+    return (value & 0x7fff) + 0x80;
   }
 
   // The least with which a block's largest rank has a code.
   TORCHOPS_INLINE int scale(int largest_rank) const {
-    const int excess = (largest_rank >> 4) - top() + 8;
+    const int excess = (largest_rank >> 4) - top();
     return excess > 0 ? excess >> 3 : 0;
   }
 

@@ -27,7 +27,8 @@ __device__ inline void encode_block(const Slot& slot, int state, int64_t index, 
   const auto value = [&](int i) { return static_cast<int>(coarse >> 16 * i & 0xffff); };
   int largest = 0;
   TORCHOPS_UNROLL
-  for (int i = 0; i < kCodesOfThread; ++i) largest = max(largest, Codec::rank(value(i)));
+  for (int i = 0; i < kCodesOfThread; ++i)
+    largest = max(largest, static_cast<int16_t>(Codec::rank(value(i))));
   TORCHOPS_UNROLL
   for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
     largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));

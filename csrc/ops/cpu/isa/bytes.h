@@ -8,6 +8,7 @@ namespace {
 
 // As many elements as a Pair of floats has.
 typedef int16_t Halves __attribute__((vector_size(kVectorBytes)));
+typedef uint16_t UnsignedHalves __attribute__((vector_size(kVectorBytes)));
 typedef uint8_t Bytes __attribute__((vector_size(kVectorBytes / 2)));
 constexpr int kHalves = kVectorBytes / 2;
 
@@ -68,13 +69,13 @@ TORCHOPS_INLINE int largest_lane(Halves x) {
 #endif
 }
 
-// The high halves of `odd`, and below each that of `even`.
-TORCHOPS_INLINE Words interleave_high(Words even, Words odd) {
+// The low halves of one, and the high halves of the other.
+TORCHOPS_INLINE Words blend_halves(Words low, Words high) {
 #if defined(__AVX2__) && !defined(__AVX512F__)
   return Words::of(
-      as<Words::Raw>(_mm256_blend_epi16(as<__m256i>(even.raw >> 16), as<__m256i>(odd.raw), 0xaa)));
+      as<Words::Raw>(_mm256_blend_epi16(as<__m256i>(low.raw), as<__m256i>(high.raw), 0xaa)));
 #else
-  return Words::of(even.raw >> 16 | (odd.raw & 0xffff0000));
+  return Words::of((low.raw & 0xffff) | (high.raw & 0xffff0000));
 #endif
 }
 

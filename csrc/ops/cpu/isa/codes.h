@@ -33,7 +33,7 @@ class DecodedBlock {
       Halves largest{};
 #pragma GCC unroll 16
       for (int i = 0; i < kVectors; ++i) {
-        const Halves rank = Codec::rank(values[i]);
+        const auto rank = as<Halves>(Codec::rank(as<UnsignedHalves>(values[i])));
         largest = rank > largest ? rank : largest;
       }
       const int scale = codec.scale(largest_lane(largest));

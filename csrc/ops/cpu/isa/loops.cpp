@@ -57,7 +57,8 @@ using MemoryFor = std::conditional_t<
 constexpr int kPrefetchBytes = 1024;
 
 template <class Rule>
-TORCHOPS_INLINE void prefetch_block(const Span& span, const Format& format, int64_t index) {
+TORCHOPS_INLINE void prefetch_ahead(const Span& span, const Format& format, int64_t index,
+                                    int count) {
   const Roles roles = loaded_roles<Rule>(format) | stored_roles<Rule>(format);
 #pragma GCC unroll 6
   for (int role = 0; role < kRoleCount; ++role) {
@@ -65,8 +66,8 @@ TORCHOPS_INLINE void prefetch_block(const Span& span, const Format& format, int6
     const int width = size_of(format.dtypes[role]);
     const auto ahead =
         reinterpret_cast<uintptr_t>(span.data[role]) + index * width + kPrefetchBytes;
-#pragma GCC unroll 4
-    for (int byte = 0; byte < kBlock * width; byte += kCacheLine) {
+#pragma GCC unroll 8
+    for (int byte = 0; byte < count * width; byte += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
     }
   }
@@ -103,31 +104,35 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
   constexpr Roles kStates = kRoleSet<kState0, kState1, kState2>;
   constexpr Roles kDecoded = Rule::kReads & kStates, kEncoded = Rule::kWrites & kStates;
   const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
+  const int stride = has_codes ? kCodeBlock : kBlock;
   DecodedBlock decoded;
 
   for (int64_t tile = 0; tile < span.count; tile += kTile) {
     const int64_t end = tile + kTile < span.count ? tile + kTile : span.count;
     V partials[kSums + 1][kParts] = {};
-    for (int64_t block = tile; block < end; block += kBlock) {
-      prefetch_block<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), block);
-      if (has_codes && block % kCodeBlock == 0) {
-        Source::kFixed ? decoded.decode<kDecoded>(span, block)
-                       : decode_apart<kDecoded>(decoded, shared_span, block);
+    for (int64_t first = tile; first < end; first += stride) {
+      prefetch_ahead<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), first,
+                           stride);
+      if (has_codes) {
+        Source::kFixed ? decoded.decode<kDecoded>(span, first)
+                       : decode_apart<kDecoded>(decoded, shared_span, first);
       }
-      for (int part = 0; part < kParts; ++part) {
-        Memory memory{span, block + part * V::kLanes, decoded};
-        V terms[kSums + 1];
-        run_rule(rule, memory, terms);
+      const int64_t last = has_codes && end < first + stride ? end : first + stride;
+      for (int64_t block = first; block < last; block += kBlock) {
+        for (int part = 0; part < kParts; ++part) {
+          Memory memory{span, block + part * V::kLanes, decoded};
+          V terms[kSums + 1];
+          run_rule(rule, memory, terms);
 #pragma GCC unroll 2
-        for (int sum = 0; sum < kSums; ++sum) {
-          if constexpr (!Source::kFixed) {  // padding may hold anything, and must not count
-            terms[sum] = select(V::lane_numbers() < V(end - memory.index), terms[sum], V(0));
+          for (int sum = 0; sum < kSums; ++sum) {
+            if constexpr (!Source::kFixed) {  // padding may hold anything, and must not count
+              terms[sum] = select(V::lane_numbers() < V(end - memory.index), terms[sum], V(0));
+            }
+            partials[sum][part] = partials[sum][part] + terms[sum];
           }
-          partials[sum][part] = partials[sum][part] + terms[sum];
         }
       }
-      if (has_codes && ((block + kBlock) % kCodeBlock == 0 || block + kBlock >= end)) {
-        const int64_t first = block & -kCodeBlock;
+      if (has_codes) {
         Source::kFixed ? decoded.encode<kEncoded>(span, first)
                        : encode_apart<kEncoded>(decoded, shared_span, first);
       }

@@ -141,7 +141,7 @@ struct EvenOddMemory {
   }
 
   TORCHOPS_INLINE void store_high(Role role, Pair<uint32_t> bits) const {
-    interleave_high(bits.a, bits.b).store(address(role));
+    blend_halves(bits.a >> 16, bits.b).store(address(role));
   }
 
   TORCHOPS_INLINE Pair<uint32_t> load_extra() const {
@@ -150,7 +150,7 @@ struct EvenOddMemory {
   }
 
   TORCHOPS_INLINE void store_extra(Pair<uint32_t> bits) const {
-    const Words both = interleave_high(Words::of(bits.a.raw << 8), Words::of(bits.b.raw << 8));
+    const Words both = blend_halves(bits.a >> 8, Words::of(bits.b.raw << 8));
     store_bytes(span.data[kExtra] + index, as<Halves>(both.raw) & 0xff);
   }
 

@@ -47,6 +47,15 @@ TORCHOPS_INLINE Pair<T> sqrt(Pair<T> x) {
   return {sqrt(x.a), sqrt(x.b)};
 }
 
+#if defined(__AVX2__) && !defined(__AVX512F__)
+// One instruction in place of two: it gives its second operand for a NaN.
+TORCHOPS_INLINE Pair<float> nan_to_infinity(Pair<float> x) {
+  const auto infinity = Floats(INFINITY).raw;
+  return {Floats::of(_mm256_min_ps(x.a.raw, infinity)),
+          Floats::of(_mm256_min_ps(x.b.raw, infinity))};
+}
+#endif
+
 TORCHOPS_INLINE Pair<uint32_t> to_bits(Pair<float> x) { return {to_bits(x.a), to_bits(x.b)}; }
 TORCHOPS_INLINE Pair<float> from_bits(Pair<uint32_t> x) { return {from_bits(x.a), from_bits(x.b)}; }
 
