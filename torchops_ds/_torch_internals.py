@@ -104,6 +104,13 @@ def is_within_a_distributed_checkpoint() -> bool:
     return bool(_calling_frame("torch.distributed.checkpoint.state_dict"))
 
 
+def is_loading_a_broadcast() -> bool:
+    """Whether `set_state_dict` is the caller, with `broadcast_from_rank0` and other ranks."""
+    frame = _calling_frame("torch.distributed.checkpoint.state_dict", "_load_optim_state_dict")
+    asked = frame is not None and frame.f_locals["info"].broadcast_from_rank0
+    return asked and torch.distributed.get_world_size() > 1
+
+
 def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[..., Any]]]:
     """Those to run before `load_state_dict`, and those after."""
     return (

@@ -136,3 +136,56 @@ def resume_without_extra_bits(folder):
 def test_extra_bits_are_not_dropped_silently(one_rank, tmp_path):
     one_rank.run(save, FusedAdam, True, tmp_path, {}, {})
     one_rank.run(resume_without_extra_bits, tmp_path)
+
+
+FLOAT = {"state_dtype": None, "extra_weight_bits": 0, "master_weights": True}
+
+
+def convert(before, after, **layout):
+    model, optimizer = build(FusedAdam, False, **before)
+    train(model, optimizer, range(3))
+    expected, plain = build(FusedAdam, False, **after, keep_options=True)
+    expected.load_state_dict(model.state_dict())
+    plain.load_state_dict(optimizer.state_dict())
+    ours = build(FusedAdam, True, **after, keep_options=True)
+    restore(*ours, state_of(model, optimizer), full_state_dict=True, **layout)
+    train(*ours, [3]), train(expected, plain, [3])
+    assert_same(values(*ours), values(expected, plain))
+
+
+@pytest.mark.parametrize(
+    ("before", "after"), [(FLOAT, {}), ({"extra_weight_bits": 16}, {})], ids=str
+)
+def test_a_full_state_dict_is_converted(two_ranks, before, after):
+    two_ranks.run(convert, before, after)
+
+
+def convert_a_broadcast():
+    model, optimizer = build(FusedAdam, False, extra_weight_bits=8, state_dtype=None)
+    train(model, optimizer, [0])
+    state = state_of(model, optimizer)
+    state = state if torch.distributed.get_rank() == 0 else {"model": {}, "optimizer": {}}
+    try:
+        restore(*build(FusedAdam, True), state, full_state_dict=True, broadcast_from_rank0=True)
+    except ValueError as error:
+        return str(error)
+
+
+def test_a_broadcast_that_would_reach_one_rank_only_is_refused(two_ranks):
+    assert "encoding with broadcast_from_rank0" in two_ranks.run(convert_a_broadcast)[0]
+
+
+def forget_set_state_dict(sharded, folder):
+    model, optimizer = build(FusedAdam, sharded)
+    dcp.load(state := state_of(model, optimizer), checkpoint_id=folder)
+    with pytest.raises(RuntimeError, match="call set_state_dict"):
+        train(model, optimizer, [3])
+    restore(model, optimizer, state)
+    train(model, optimizer, range(3, 5))
+    return values(model, optimizer)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+def test_a_load_that_is_not_handed_back_stops_the_next_step(one_rank, tmp_path, sharded):
+    ((_, end),) = one_rank.run(save, FusedAdam, True, tmp_path, {}, {})
+    assert_same(one_rank.run(forget_set_state_dict, sharded, tmp_path), [end])

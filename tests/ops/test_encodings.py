@@ -32,7 +32,7 @@ def of_every_size(octaves):
     """Blocks at every scale, each spread over more than a code's range, and special values."""
     centres = torch.linspace(-octaves - 20, octaves, 300).repeat_interleave(128)[:-37]
     values = torch.randn(len(centres)) * torch.exp2(centres - 24 * torch.rand(len(centres)))
-    for start, special in enumerate([0.0, -0.0, math.inf, -math.inf, math.nan]):
+    for start, special in enumerate([0.0, math.inf, -math.inf, math.nan]):
         values[start::1009] = special
     values[128:256], values[256:384] = 0, math.nan
     return values
@@ -42,7 +42,7 @@ def of_every_size(octaves):
 @pytest.mark.parametrize("name", ["momentum_buffer", "sum"])
 def test_codes_and_scales_are_the_formats(every_kernel, name, dtype):
     """A first step leaves the gradient, or its square, as the state."""
-    grad = of_every_size(64 if name == "sum" else 128).to(dtype)
+    grad = of_every_size(64 if name == "sum" else 128).to(dtype) + 0  # the sign of 0 is free
     param = torch.zeros_like(grad, device=every_kernel)
     param.grad = grad.to(every_kernel)
     options = {"state_dtype": torch.int8, "extra_weight_bits": 8}

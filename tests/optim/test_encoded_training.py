@@ -14,7 +14,7 @@ from tests.support.training import (
     snapshot,
     train,
 )
-from torchops_ds.optim import FusedAdam
+from torchops_ds.optim import FusedAdam, FusedLamb
 from torchops_ds.zenflow import AdamWorker
 
 SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
@@ -55,6 +55,20 @@ def test_spike(device, spread):
     gradients[19, ::32] = 1000
     ours = positions(gradients, device, range(61))[:, 0]
     assert ours.diff(dim=0, prepend=torch.zeros(1, SIZE)).abs().max() <= 1.1 * LR
+
+
+def test_lambs_rounded_states_do_not_bias_its_rounded_weights(device):
+    options = {"lr": 1e-3, "max_coeff": 1.0, "min_coeff": 1.0}
+    narrow = torch.full((400_000,), 1.5, dtype=torch.bfloat16, device=device)
+    wide = narrow.float()
+    ours = FusedLamb([narrow], **options, state_dtype=torch.int8, stochastic_rounding=True)
+    exact = FusedLamb([wide], **options)
+    for _ in range(100):
+        narrow.grad = torch.randn_like(narrow)
+        wide.grad = narrow.grad.float()
+        ours.step(), exact.step()
+    errors = narrow - wide
+    assert errors.mean().abs() < 4 * errors.std() / len(errors) ** 0.5
 
 
 @each_optimizer
@@ -200,3 +214,12 @@ def test_a_spoiled_array_is_refused_and_nothing_moves(back_end, name, spoil, mes
     with pytest.raises(ValueError, match=message):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
+
+
+def test_scales_that_overlap_are_refused(device):
+    (param,) = ones(device, size=1024)
+    optimizer = train(FusedAdam([param], state_dtype=torch.int8), [0])
+    shared = torch.zeros(9, dtype=torch.uint8, device=device)
+    optimizer.state[param].update(exp_avg_scales=shared[:8], exp_avg_sq_scales=shared[1:])
+    with pytest.raises(ValueError, match="memory of its own"):
+        optimizer.step()

@@ -126,6 +126,13 @@ def test_a_bad_row_is_refused_and_nothing_moves(device, at, code, value, message
     assert_same_bits(snapshot(optimizer), before)
 
 
+def test_a_number_beyond_the_reports_is_refused(device):
+    _, call, reports = call_of(FusedLamb, device)
+    struct.pack_into("i", call.layout.numpy(), len(call.layout) // 4 * 3 + NUMBER, 2**31 - 1)
+    with torch.no_grad(), pytest.raises(ValueError, match="2147483648 or more values"):
+        STEP(*call, reports)
+
+
 @pytest.mark.parametrize(
     ("name", "change", "message"),
     [

@@ -172,6 +172,4 @@ class Sample:
             return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
         if stochastic:
             return rounding.round_stochastically(values.float(), bits, number)
-        return formats.rounded(
-            values, 3, (bits % 2**20 if number == 1 else bits // 2**12).double() / 2**20
-        )
+        return formats.rounded(values, 3, (bits % 2**20).double() / 2**20)

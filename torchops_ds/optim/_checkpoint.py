@@ -42,10 +42,9 @@ def make_storable(optimizer: Any, saved: dict[str, Any]) -> None:
             state = saved["state"].get(key, {})
             found = [name for name in names if name in state]
             if found and (may_be_cut or _shards.is_sharded(param)):
-                saved["state"][key] = {
-                    **state,
-                    **{n: _scales.spread(state[n], param) for n in found},
-                }
+                tables = {name: _scales.spread(state[name], param) for name in found}
+                saved["state"][key] = {**state, **tables}
+                optimizer._lent_scales.add(tables.values())
 
 
 def read(
@@ -65,6 +64,8 @@ def read(
         group = normalized(_merged(theirs, ours, keep_options), optimizer.defaults)
         _options.check_group(owner, family, group, ours["params"], ranges=False)
         found = _group_states(owner, unclaimed, group, ours["params"], family)
+        for param, state in found.items():
+            _drop_placeholders(owner, state, optimizer.state.get(param, {}), family)
         if not keep_options:
             losses += _handover.losses(ours, group, found, family.states, theirs)
         for param, state in found.items():
@@ -105,13 +106,27 @@ def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
     """The saved group, with the options that it lacks taken from ours."""
     options = copy.deepcopy({key: value for key, value in theirs.items() if key != "params"})
     merged = {**ours, **options, "params": theirs["params"]}
-    # We write this option only where it is set.
-    if "format_version" in theirs and "extra_weight_bits" not in theirs:
+    # Format 1 has none, though torch may have merged ours into the saved group.
+    if theirs.get("format_version") == FORMAT_VERSION and theirs.get("extra_weight_bits") != 0:
         merged.pop("extra_weight_bits", None)
     for name in _handover.OPTIONS if keep_options else ():
         merged.pop(name, None)
         merged.update({name: ours[name]} if name in ours else {})
     return merged
+
+
+def _drop_placeholders(owner: str, saved: State, live: State, family: Family) -> None:
+    """With `full_state_dict`, torch adds our own arrays to a checkpoint in another encoding."""
+    for encodings in [*((name, name + CODES) for name in family.states), LOW_BITS]:
+        found = [name for name in encodings if name in saved]
+        if len(found) < 2:
+            continue
+        if internals.is_loading_a_broadcast():  # the other ranks have got nothing
+            expected = "this optimizer's encoding with broadcast_from_rank0 (convert without it)"
+            refuse(owner, "state_dict", expected, next(n for n in found if n not in live))
+        for name in found:
+            if name in live:
+                del saved[name]
 
 
 def _keep_given_master(saved: State, live: State) -> None:

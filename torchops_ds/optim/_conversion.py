@@ -56,7 +56,10 @@ def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) ->
         else:
             weight = weights(run)
             whole = encodings.join(weight, saved(run).to(weight.device))
-        return whole if name == MASTER else encodings.remainder(whole, weight, LOW_BITS[name])
+        if name != MASTER:
+            return encodings.remainder(whole, weight, LOW_BITS[name])
+        # A tie that rounds to the other neighbour would pass for a stale master.
+        return torch.where(whole.bfloat16() == weight, whole, whole.nextafter(weight.float()))
 
     return values
 

@@ -38,6 +38,7 @@ from ._family import Family
 from ._graph_inputs import GraphInputs
 from ._packed import LacksState, PackedCall, Packer
 from ._reports import Reports
+from ._scales import LentScales
 from ._update import Controls, OpCall, update
 from ._values import Group
 
@@ -308,7 +309,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     @lasting_tensors()
     def _begin(self, skipped: int) -> None:
-        self._locks, self._store = {}, Store()
+        self._locks, self._store, self._lent_scales = {}, Store(), LentScales()
         self._packer, self._graph_inputs = Packer(self._family), GraphInputs(self)
         self._reports = Reports(self._name, self._family.takes_sums, skipped)
 
@@ -345,6 +346,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         # In one assignment, so that Ctrl-C leaves the old state or the new.
         self.__setstate__({"state": state, "param_groups": checkpoint.groups, "_store": store})
         _late_weights.deliver(late)
+        self._lent_scales = LentScales()
         self._late = late  # for a model that is loaded after this
         self._tidy()
 
@@ -445,6 +447,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     def _begin_step(self) -> None:
         self._store.expect_whole()
+        self._lent_scales.expect_unwritten(self._name)
         if self._late:
             _late_weights.deliver(self._late)
             self._late = None

@@ -60,14 +60,9 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
     if _encoding.MASTER in state:
         value = _shards.local(state[_encoding.MASTER]).copy_(value)
     elif name := next((name for name in _encoding.LOW_BITS if name in state), None):
-        extra, whole = _shards.local(state[name]), value.float()
-        # Only a weight whose ties round away from 0 leaves a remainder that 16 bits can hold.
-        value = (
-            whole.bfloat16()
-            if extra.dtype == torch.int8
-            else encodings.split(whole, extra.dtype)[0]
-        )
-        extra.copy_(encodings.remainder(whole, value, extra.dtype))
+        extra = _shards.local(state[name])
+        value, bits = encodings.split(value.float(), extra.dtype, 128 * (extra.dtype == torch.int8))
+        extra.copy_(bits)
     _shards.local(param).copy_(value)
     torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
 

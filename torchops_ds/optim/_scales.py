@@ -5,7 +5,7 @@ world size. A checkpoint that may be cut anew spreads them over the parameter's 
 """
 
 import math
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -47,6 +47,25 @@ def spread(scales: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
         [(starts % BLOCK).to(torch.uint8), scales[blocks.clamp_(max=len(scales) - 1)]], 1
     )
     return internals.dtensor_like(param, table, whole_shape) if _shards.is_sharded(param) else table
+
+
+class LentScales:
+    """Spread scales are copies beside the live codes. A load into both must be handed back."""
+
+    def __init__(self) -> None:
+        self._versions: list[tuple[torch.Tensor, int]] = []
+
+    def add(self, tables: Iterable[torch.Tensor]) -> None:
+        tracked = (table for table in map(_shards.local, tables) if not table.is_inference())
+        self._versions += [(table, internals.version(table)) for table in tracked]
+
+    def expect_unwritten(self, owner: str) -> None:
+        if any(internals.version(table) != version for table, version in self._versions):
+            raise RuntimeError(
+                f"{owner}: a checkpoint was read into its 8-bit state, but the scales have not "
+                "arrived. After dcp.load, call set_state_dict or load_state_dict."
+            )
+        self._versions = []
 
 
 class Scales(NamedTuple):

@@ -24,10 +24,6 @@ def for_each_element(scales: Tensor, numel: int) -> Tensor:
     return scales.unsqueeze(1).expand(-1, BLOCK).reshape(-1)[:numel]
 
 
-def state_dither(bits: Tensor, state: int) -> Tensor:
-    return (bits & 0xFFFFF if state == 0 else bits >> 12).to(torch.int32)
-
-
 def coarsen(values: Tensor, dither: Tensor | int) -> Tensor:
     """Float32 values with 3 bits of mantissa."""
     bits = torch.where(values == values, values, torch.inf).view(torch.int32)

@@ -117,9 +117,7 @@ class Operands:
         rounded = []
         for number, (state, value) in enumerate(zip(self.stored, values, strict=True)):
             if self.scales:
-                rounded.append(
-                    encodings.coarsen(value, encodings.state_dither(self._draw(), number))
-                )
+                rounded.append(encodings.coarsen(value, (self._draw() & 0xFFFFF).to(torch.int32)))
                 codes, scales = encodings.encode(rounded[-1], state.dtype)
                 self._store(state, codes)
                 self._store(self.scales[number], scales.view(self.scales[number].shape))

@@ -46,7 +46,7 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
     if constexpr (Memory::kMayEncode) {
       using U = decltype(memory.draw());
       if (memory.format().is_code(kRole)) {
-        const U coarse = coarsen(value, memory.draw(), kRole);
+        const U coarse = coarsen(value, memory.draw());
         memory.store_high(kRole, coarse);
         value = from_bits(coarse & U(kCoarseBits));
         return;

@@ -25,11 +25,12 @@ TORCHOPS_INLINE V nan_to_infinity(V x) {
 }
 
 // Its kCoarseBits are x, rounded stochastically; a Codec ignores the others. A NaN becomes an
-// infinity. The second and third state share their dither, as in rounding.h.
+// infinity. All states share one dither, so that their errors partly cancel in a quotient. The
+// weight's has other leading bits: LAMB moves it by the rounded states, and a likeness would bias
+// it.
 template <class V, class U>
-TORCHOPS_INLINE U coarsen(V x, U draw, Role role) {
-  const U dither = role == kState0 ? draw & U(0xfffffu) : draw >> 12;
-  return to_bits(nan_to_infinity(x)) + dither;
+TORCHOPS_INLINE U coarsen(V x, U draw) {
+  return to_bits(nan_to_infinity(x)) + (draw & U(~kCoarseBits));
 }
 
 // Between codes and the bits of coarse bfloat16 values. I is int, or a SIMD vector of int16_t.

@@ -47,6 +47,7 @@ bool plainly_distinct(const View& view) {
 // Calls visit(begin, end) on each run of adjacent bytes until one call returns true.
 template <class Visit>
 bool any_run(const View& view, Visit&& visit) {
+  if (view.contiguous) return visit(begin_of(view), end_of(view));
   const std::vector<Dimension> dims = dimensions(view);
   const int64_t width = size_of(view.dtype);
   int64_t run = 1;

@@ -14,7 +14,7 @@ class GpuBackend final : public Backend {
     Launches launches(batch, groups);
     AllRules::with(groups[0].rule, [&]<class Rule>() {
       if constexpr (TwoPasses<Rule>) {
-        two_passes<Rule>(launches, batch.slots.back().number + 1, part, sums, reports);
+        two_passes<Rule>(launches, int64_t{batch.slots.back().number} + 1, part, sums, reports);
       } else {
         launches.pass(launches.room_for<Rule::template Update>());
       }

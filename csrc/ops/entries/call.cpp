@@ -252,7 +252,7 @@ Operand Call::buffer(const Argument& argument, size_t index) const {
 
 Array Call::reports(const Argument& argument) {
   const View view = buffer(argument, 0).view;
-  const int64_t needed = empty() ? 0 : batch_.slots.back().number + 1;
+  const int64_t needed = empty() ? 0 : int64_t{batch_.slots.back().number} + 1;
   if (view.dtype != DType::kFloat32 || view.numel < needed) {
     refuse(op_, view.argument, std::to_string(needed) + " or more values in float32",
            "shape " + shape_text(view.sizes()));
