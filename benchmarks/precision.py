@@ -23,25 +23,11 @@ def _torch_mastered() -> Contender:
     return peers.torch_mastered(parameters(GPT2, torch.bfloat16))
 
 
-def _torchao_stochastic() -> Contender:
-    from torchao.optim import _AdamW
+def _torchao(name: str) -> Contender:
+    import torchao.optim
 
-    params = parameters(GPT2, torch.bfloat16)
-    step = _AdamW(
-        params, peers.LR, weight_decay=peers.WEIGHT_DECAY, bf16_stochastic_round=True
-    ).step
-    with torch._dynamo.config.patch(recompile_limit=32):
-        step()
-    return step
-
-
-def _torchao_8_bit() -> Contender:
-    from torchao.optim import AdamW8bit
-
-    params = parameters(GPT2, torch.bfloat16)
-    step = AdamW8bit(
-        params, peers.LR, weight_decay=peers.WEIGHT_DECAY, bf16_stochastic_round=True
-    ).step
+    make, params = getattr(torchao.optim, name), parameters(GPT2, torch.bfloat16)
+    step = make(params, peers.LR, weight_decay=peers.WEIGHT_DECAY, bf16_stochastic_round=True).step
     with torch._dynamo.config.patch(recompile_limit=32):
         step()
     return step
@@ -67,7 +53,7 @@ _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
             lambda: peers.torch_fused_adamw(parameters(GPT2, torch.bfloat16)),
             1.0,
         ),
-        ("torchao, stochastic rounding", _torchao_stochastic, None),
+        ("torchao, stochastic rounding", lambda: _torchao("_AdamW"), None),
     ],
     "Adam in 7 bytes with clipping, GPT-2": [
         (
@@ -89,7 +75,7 @@ _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
             lambda: peers.bitsandbytes_adamw(parameters(GPT2, torch.bfloat16)),
             25.0,
         ),
-        ("torchao AdamW8bit", _torchao_8_bit, 25.0),
+        ("torchao AdamW8bit", lambda: _torchao("AdamW8bit"), 25.0),
     ],
 }
 

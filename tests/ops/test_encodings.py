@@ -11,14 +11,12 @@ from torchops_ds._rules import TWINS
 from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedSGD
 from torchops_ds.portable import rounding
 
+from .test_values import assert_conforms
+
 
 @pytest.mark.parametrize("op", TWINS.values())
 def test_each_twin_matches_the_reference(every_kernel, op):
-    checks = suite.checks(op, every_kernel, suite.supported_dtypes(every_kernel))
-    assert {check.topic for check in checks} >= {"dtypes", "options", "sizes", "layouts"}
-    for check in checks:
-        if check.topic != "opcheck":
-            check.run()
+    assert_conforms(every_kernel, op)
 
 
 @pytest.mark.parametrize("op", ["fused_adam_", "fused_lamb_"])
