@@ -60,13 +60,14 @@ format: $(call needs,lint)
 clean:
 	rm -rf build dist *.egg-info torchops_ds/*.so torchops_ds/_build_info.json torchops_ds/meta
 
+# --no-compile: most of these packages' modules are never imported.
 $(VENV)/.installed-build: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet --upgrade pip "setuptools>=77" ninja pybind11
-	$(PYTHON) -m pip install --quiet "torch>=2.11"
+	$(PYTHON) -m pip install --quiet --no-compile "torch>=2.11"
 	touch $@
 
 # An editable install, so that pyproject.toml stays the one list of what each extra needs.
 $(VENV)/.installed-%: $(VENV)/.installed-build
-	$(PYTHON) -m pip install --quiet --no-build-isolation --editable ".[$*]"
+	$(PYTHON) -m pip install --quiet --no-compile --no-build-isolation --editable ".[$*]"
 	touch $@

@@ -24,9 +24,7 @@ def each_page(language=None, slow=()):
     return pytest.mark.parametrize("page", pages)
 
 
-@each_page(
-    "python", slow={page.stem for page in PAGES} - {"README", "ops", "optimizers", "swapping"}
-)
+@each_page("python", slow={page.stem for page in PAGES} - {"README", "optimizers", "precision"})
 def test_python_blocks_run_in_order(page, tmp_path):
     (script := tmp_path / "page.py").write_text("\n".join(blocks(page, "python")))
     assert run_python(script, cwd=tmp_path, env=LOCAL).returncode == 0

@@ -29,6 +29,7 @@ def resuming(folder, *jobs):
 # NVMe comes first wherever a checkpoint is involved.
 
 
+@pytest.mark.slow
 def test_training_and_resuming_on_one_rank(tmp_path):
     unfused = {twin for twin, _ in FLOAT32_JOBS.values()} | {"unfused_adam_restarted"}
     first = run_jobs(tmp_path / "first", "nvme", *FLOAT32_JOBS, *sorted(unfused))

@@ -240,7 +240,7 @@ FusedLion: betas: expected two numbers, got 0.9
 FusedLamb: min_coeff: expected at most max_coeff (10), got 20
 FusedAdam: max_grad_norm: expected a number >= 0, got -1
 FusedAdam: max_grad_norm: expected one value for all groups (0.0 in the first), as the norm spans them, got 2
-FusedAdam: state_dtype: expected None, or float32, bfloat16, float16 or float64, as torch's dtype or by name, got 'float8'
+FusedAdam: state_dtype: expected None, or float32, bfloat16, float16, float64 or int8, as torch's dtype or by name, got 'float8'
 FusedAdam: params[0]: expected float64 if and only if state_dtype is (it is float64), got float32
 FusedAdam: params[0]: expected bfloat16 or float32 with stochastic_rounding, got float16
 FusedAdam: stochastic_rounding: expected False with master_weights, unless state_dtype is bfloat16 (nothing to round), got True

@@ -168,7 +168,7 @@ def step_twice(optimizer):
     optimizer.step()
 
 
-@pytest.mark.parametrize("sets_change", [False, True])
+@pytest.mark.parametrize("sets_change", [pytest.param(False, marks=pytest.mark.slow), True])
 @pytest.mark.parametrize(
     "function",
     [

@@ -10,7 +10,7 @@ import torch
 
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
-    MODES,
+    FLOAT_MODES,
     build,
     each_mode,
     each_optimizer,
@@ -79,8 +79,7 @@ def test_kept_masters_accumulate_small_steps(device, any_class):
 
 @each_optimizer
 def test_keep_options_converts_between_all_float_modes(device, make):
-    modes = [mode for mode, (_, options) in MODES.items() if "extra_weight_bits" not in options]
-    for source_mode, mode in itertools.product(modes, repeat=2):
+    for source_mode, mode in itertools.product(FLOAT_MODES, repeat=2):
         source = train(build(make, source_mode, device), [0, 1])
         target = build(make, mode, device, keep_options=True)
         target.load_state_dict(through_a_file(source))

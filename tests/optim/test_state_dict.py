@@ -9,6 +9,7 @@ from expecttest import assert_expected_inline
 
 from tests.support.steps import assert_all, assert_same_bits
 from tests.support.training import (
+    FLOAT_MODES,
     build,
     each_mode,
     each_optimizer,
@@ -114,7 +115,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
         return str(error.value)
 
     messages = [
-        refusal(lambda saved: saved["param_groups"][1].update(format_version=2)),
+        refusal(lambda saved: saved["param_groups"][1].update(format_version=3)),
         refusal(lambda saved: saved["param_groups"][1].update(amsgrad=0.5)),
         refusal(lambda saved: saved["param_groups"].pop()),
         refusal(lambda saved: saved["param_groups"][1]["params"].pop()),
@@ -126,7 +127,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-FusedAdam: format_version: expected at most 1 (upgrade torchops_ds to load this), got 2
+FusedAdam: format_version: expected at most 2 (upgrade torchops_ds to load this), got 3
 FusedAdam: amsgrad: expected True or False, got 0.5
 FusedAdam: state_dict['param_groups']: expected 2 groups, got 1
 FusedAdam: state_dict['param_groups'][1]: expected 2 parameters, got 1
@@ -138,7 +139,7 @@ FusedAdam: state_dict: expected an optimizer's, with the keys 'state' and 'param
 
 
 @pytest.mark.parametrize("make", [FusedAdam, FusedLion, FusedLamb])
-@each_mode
+@pytest.mark.parametrize("mode", FLOAT_MODES)
 def test_format_1_still_resumes(make, mode):
     """The file holds what the first release stored after three steps, and had after six."""
     stored = torch.load(Path(__file__).with_name("format_1.pt"))[make.__name__, mode]

@@ -193,6 +193,7 @@ def test_one_state_for_two_parameters_is_refused(disk):
     assert_same_bits(snapshot(optimizer), before)
 
 
+@pytest.mark.slow
 def test_resuming_from_a_mapped_checkpoint_stays_within_the_budget(disk):
     """As under the Trainer, whose `torch.load` takes no argument of ours."""
     optimizer = FusedAdam(ones("cpu", size=16 * MIB))

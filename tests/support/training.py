@@ -51,6 +51,7 @@ MODES = {
     "extra_bits": (torch.bfloat16, {"extra_weight_bits": 16}),
 }
 """The parameters' dtype, and the optimizer's options."""
+FLOAT_MODES = [mode for mode, (_, options) in MODES.items() if "extra_weight_bits" not in options]
 
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS, ids=lambda make: make.__name__)
 each_optimizer_in_time = pytest.mark.parametrize(

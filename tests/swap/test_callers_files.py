@@ -113,6 +113,7 @@ def test_a_read_gives_a_parameter_a_new_version(disk, device, read, transposed):
         loss.backward()
 
 
+@pytest.mark.slow
 def test_a_failure_that_nobody_waited_for_fails_the_process(disk):
     result = run_program(
         """
