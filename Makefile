@@ -60,7 +60,8 @@ format: $(call needs,lint)
 clean:
 	rm -rf build dist *.egg-info torchops_ds/*.so torchops_ds/_build_info.json torchops_ds/meta
 
-# --no-compile: most of these packages' modules are never imported.
+# Most of these packages' modules are never imported, so each is compiled when it first is.
+unexport PYTHONDONTWRITEBYTECODE
 $(VENV)/.installed-build: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet --upgrade pip "setuptools>=77" ninja pybind11

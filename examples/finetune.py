@@ -17,7 +17,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of, store_in
+from language_model import Corpus, built_in_text, compute_in_float32, load_model, loss_of
 from tqdm import tqdm
 
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
@@ -74,7 +74,7 @@ def median_times(steps: list[Callable[[], object]], device: torch.device) -> lis
 
 
 def bytes_a_parameter(optimizer: torch.optim.Optimizer) -> float:
-    held = [[p, p.grad, *state.values()] for p, state in optimizer.state.items()]
+    held: list[list[Any]] = [[p, p.grad, *state.values()] for p, state in optimizer.state.items()]
     return sum(t.nbytes for each in held for t in each) / sum(p.numel() for p in optimizer.state)
 
 
@@ -114,12 +114,16 @@ def main() -> None:
     if options.swap_dir:
         make = partial(make, swap_dir=options.swap_dir)
     if options.seven_bytes:
-        store_in(model, torch.bfloat16)
+        pretrained = model.state_dict()
+        model.bfloat16()
         make = partial(make, state_dtype=torch.int8, extra_weight_bits=8)
     try:
         optimizer = make(model.parameters(), lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
     except OSError as error:
         parser.error(f"--swap-dir: {error}")
+    if options.seven_bytes:
+        optimizer.set_master_weights(model, pretrained)
+        compute_in_float32(model)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, options.steps)
     compiled_loss = torch.compile(loss_of)
     compiled_step = torch.compile(optimizer.step, fullgraph=True)

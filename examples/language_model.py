@@ -37,10 +37,10 @@ class Widened(torch.nn.Module):
         return weight.float()
 
 
-def store_in(model: torch.nn.Module, dtype: torch.dtype) -> None:
-    """Weights and gradients get `dtype`. The layers compute in float32, so that runs differ
-    by the optimizer alone, and a CPU without bfloat16 arithmetic takes minutes, not hours."""
-    for module in list(model.to(dtype).modules()):
+def compute_in_float32(model: torch.nn.Module) -> None:
+    """Whatever dtype the weights and gradients have. So runs differ by the optimizer alone, and a
+    CPU without bfloat16 arithmetic takes minutes, not hours."""
+    for module in list(model.modules()):
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, Widened(), unsafe=True)
 

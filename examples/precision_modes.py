@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of, store_in
+from language_model import Corpus, built_in_text, compute_in_float32, load_model, loss_of
 from matplotlib.figure import Figure
 from tqdm import trange
 
@@ -45,9 +45,12 @@ def optimizer_for(mode: str, model: torch.nn.Module, lr: float) -> Any:
 def losses(mode: str, seed: int, options: argparse.Namespace) -> dict[int, float]:
     torch.manual_seed(seed)
     model, encode = load_model(options.model)
-    store_in(model, MODES[mode][0])
     corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
-    optimizer = optimizer_for(mode, model, options.lr)
+    pretrained = model.state_dict()
+    optimizer = optimizer_for(mode, model.to(MODES[mode][0]), options.lr)
+    if MODES[mode][1].keys() & {"master_weights", "extra_weight_bits"}:
+        optimizer.set_master_weights(model, pretrained)
+    compute_in_float32(model)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 1 - options.decay, options.steps)
     points = {0: corpus.held_out_loss(model)}
     for step in trange(1, options.steps + 1, desc=mode, unit="step"):

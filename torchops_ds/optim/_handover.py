@@ -63,12 +63,12 @@ def losses(
         yield Loss(_TURNED_OFF, f"max_grad_norm={asked}")
 
     for param, state in states.items():
-        name = _encoding.low_bits_name({"master_weights": False, **as_saved})
-        subject = "master weights" if name == _encoding.MASTER else "extra bits"
-        with_master = name and _encoding.low_bits_of(param, loaded)
-        if with_master and name not in state:
+        low_bits = _encoding.low_bits_name({"master_weights": False, **as_saved})
+        subject = "master weights" if low_bits == _encoding.MASTER else "extra bits"
+        with_master = low_bits and _encoding.low_bits_of(param, loaded)
+        if with_master and low_bits not in state:
             yield Loss(_INCOMPLETE, subject)
-        if name and not with_master and name in state:
+        if low_bits and not with_master and low_bits in state:
             yield Loss(_NO_PLACE, subject)
         dtype = _encoding.state_dtype(param, loaded)
         found = [state[name].dtype for name in state_names if name in state]
