@@ -1,7 +1,6 @@
 """Bytes a parameter of Adam in 7 bytes, with its weight and gradient: measured, not added up."""
 
 import argparse
-import resource
 import subprocess
 import sys
 import tempfile
@@ -20,7 +19,8 @@ TARGET = 7.1
 
 
 def _peak_bytes() -> int:
-    return resource.getrusage(resource.RUSAGE_SELF).ru_maxrss * 1024
+    """Not ru_maxrss, which a process inherits from its parent."""
+    return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
 
 def _measure(work: str, path: Path) -> tuple[float, float]:
