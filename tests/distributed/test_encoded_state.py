@@ -6,14 +6,13 @@ import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from tests.support.training import each_optimizer_in_time
+from tests.support.training import SEVEN_BYTES, each_optimizer_in_time
 from torchops_ds._conformance import formats
 from torchops_ds.optim import FusedAdam
 
 from .test_checkpoints import restore, state_of
 from .training import assert_close, assert_same, whole, world
 
-SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
 SHAPES = [(7, 301), (301,), (1, 200), (45, 2), (4, 256), (5, 3, 4)]
 
 

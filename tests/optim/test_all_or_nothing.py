@@ -110,7 +110,9 @@ def test_a_fault_that_comes_after_compiling(fault, backend, fresh_compiler):
     optimizer.param_groups[1]["lr"] = torch.tensor(0.1)
     optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend=backend)
     # aot_eager copies what an op writes, and so is the first to miss a storage.
-    assert_refused_whole(train(optimizer, [0, 1]), fault, 2, Exception, "expected|out of bounds")
+    copied = (fault, backend) == ("freed parameter", "aot_eager")
+    words = "expected|out of bounds" if copied else "expected"
+    assert_refused_whole(train(optimizer, [0, 1]), fault, 2, Exception, words)
 
 
 def test_a_bad_seed_in_the_last_group():

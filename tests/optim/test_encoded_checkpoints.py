@@ -7,11 +7,19 @@ import pytest
 import torch
 
 from tests.support.steps import assert_same_bits
-from tests.support.training import each_optimizer, ones, params_of, snapshot, through_a_file, train
+from tests.support.training import (
+    SEVEN_BYTES,
+    each_optimizer,
+    ones,
+    params_of,
+    snapshot,
+    through_a_file,
+    train,
+)
 from torchops_ds._conformance import formats
 from torchops_ds.optim import FusedAdagrad, FusedAdam
 
-from .test_encoded_training import SEVEN_BYTES, assorted
+from .test_encoded_training import assorted
 
 MOMENTS = ("exp_avg", "exp_avg_sq")
 

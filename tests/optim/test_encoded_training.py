@@ -7,6 +7,7 @@ from tests.support.kernels import EVERY_KERNEL, INSTRUCTION_SETS, threads, using
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     OPTIMIZERS,
+    SEVEN_BYTES,
     each_optimizer,
     give_grads,
     ones,
@@ -17,7 +18,6 @@ from tests.support.training import (
 from torchops_ds.optim import FusedAdam, FusedLamb
 from torchops_ds.zenflow import AdamWorker
 
-SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
 SIZE, LR = 4096, 1e-3
 
 

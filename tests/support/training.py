@@ -38,16 +38,14 @@ def torchs_class(make):
 
 LIKE_TORCH = [make for make in [*OPTIMIZERS, optim.FusedSGD] if torchs_class(make)]
 
+SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
 MODES = {
     "float32": (torch.float32, {}),
     "float16": (torch.float16, {}),
     "float32_state": (torch.bfloat16, {"state_dtype": torch.float32}),
     "masters": (torch.bfloat16, {"master_weights": True, "max_grad_norm": 1.0}),
     "stochastic": (torch.bfloat16, {"stochastic_rounding": True}),
-    "seven_bytes": (
-        torch.bfloat16,
-        {"state_dtype": torch.int8, "extra_weight_bits": 8, "max_grad_norm": 1.0},
-    ),
+    "seven_bytes": (torch.bfloat16, {**SEVEN_BYTES, "max_grad_norm": 1.0}),
     "extra_bits": (torch.bfloat16, {"extra_weight_bits": 16}),
 }
 """The parameters' dtype, and the optimizer's options."""

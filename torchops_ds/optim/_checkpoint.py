@@ -12,7 +12,7 @@ from .. import _torch_internals as internals
 from .._checks import dtype_text, refuse, shape_text
 from .._rules import RULES
 from . import _encoding, _handover, _options, _scales, _shards
-from ._encoding import CODES, LOW_BITS, MASTER, SCALES
+from ._encoding import CODES, LOW_BITS, SCALES
 from ._family import Family
 from ._values import FORMAT_VERSION, Group, normalized, storable
 
@@ -184,15 +184,11 @@ def _check_state(owner: str, name: str, state: State, param: torch.Tensor, famil
         )
     if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
         refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
-    integers = {**LOW_BITS, **{each + CODES: _encoding.code_dtype(each) for each in family.states}}
-    for key in filter(state.__contains__, _encoding.names_of(family.states)):
-        check_like(
-            owner,
-            f"{name}[{key!r}]",
-            state[key],
-            param,
-            None if key == MASTER else integers.get(key),
-        )
+    integers = {each + CODES: _encoding.code_dtype(each) for each in family.states}
+    integers.update({each: LOW_BITS[each] for each in _encoding.EXTRAS.values()})
+    for key in _encoding.names_of(family.states):
+        if key in state:
+            check_like(owner, f"{name}[{key!r}]", state[key], param, integers.get(key))
 
 
 def check_like(

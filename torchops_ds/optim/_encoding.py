@@ -71,6 +71,15 @@ def names_of(states: Iterable[str]) -> list[str]:
     return [*states, *(state + CODES for state in states), *LOW_BITS]
 
 
+def replaced_by(name: str) -> list[str]:
+    """The entries that hold the same as `name` in another encoding."""
+    if name in LOW_BITS:
+        return [other for other in LOW_BITS if other != name]
+    if name.endswith(CODES):
+        return [name.removesuffix(CODES)]
+    return [name + CODES, name + SCALES]
+
+
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
     """What the arrays are laid out like beside codes. It need not have the values."""
     return tensor if tensor.is_contiguous() else tensor.new_empty(()).expand(tensor.shape)

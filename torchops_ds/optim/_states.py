@@ -90,20 +90,6 @@ def _orders(
     ]
 
 
-def _drop_other_encodings(state: State, names: Iterable[str]) -> None:
-    for name in names:
-        own_name = name.removesuffix(CODES)
-        others = (
-            LOW_BITS
-            if name in LOW_BITS
-            else [name + CODES, name + SCALES]
-            if name == own_name
-            else [own_name]
-        )
-        for other in set(others) - {name}:
-            state.pop(other, None)
-
-
 def complete(store: Store, family: Family, members: Iterable[Member], states: Any) -> None:
     """Give each parameter the state that it lacks. What it has in another encoding is converted."""
     orders = []
@@ -122,7 +108,8 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
                 )
     _deliver(store, orders)
     for order in orders:
-        _drop_other_encodings(order.state, [order.name])
+        for other in _encoding.replaced_by(order.name):
+            order.state.pop(other, None)
 
 
 def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: Any) -> bool:
@@ -157,8 +144,8 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
             names = [name for name in family.states if name in saved or name + CODES in saved]
             arrays = _encoding.arrays(param, group, names)
             state = restored[param] = {"step": None, **arrays, **saved}
-            _drop_other_encodings(state, arrays)
-            for name in LOW_BITS.keys() - arrays.keys():
+            replaced = [other for name in arrays for other in _encoding.replaced_by(name)]
+            for name in {*replaced, *LOW_BITS} - arrays.keys():
                 state.pop(name, None)
             own = [
                 order

@@ -66,9 +66,11 @@ class Mirror(NamedTuple):
         param, grad = ("params", describe(self.param)), ("grads", describe(self.grads[slot]))
         arrays = [(name, describe(self.state[name])) for name in self.spec.arrays]
         has_master = self.spec.low_bits == MASTER
-        weight, copy = param, arrays.pop() if self.spec.low_bits else None
-        if has_master and copy:
-            weight, copy = copy, param
+        copy: tuple[str, _C.Described] | None
+        if has_master:
+            weight, copy = arrays.pop(), param
+        else:
+            weight, copy = param, arrays.pop() if self.spec.low_bits else None
         options = has_master, self.spec.stochastic, self.spec.rounding_key
         addresses = self.state["step"].data_ptr(), wanted.data_ptr()
         scales = [self.state[name].data_ptr() for name in self.spec.scales]
