@@ -119,6 +119,30 @@ def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[
     )
 
 
+def has_step_pre_hooks(optimizer: Any) -> bool:
+    shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks
+    return bool(optimizer._optimizer_step_pre_hooks or shared)
+
+
+def is_autograd_compiled() -> bool:
+    module = sys.modules.get("torch._dynamo.compiled_autograd")
+    return module is not None and module.compiled_autograd_enabled
+
+
+def function_of(node: Any) -> Any:
+    """The `torch.autograd.Function` that made a node of a graph, if one did."""
+    return getattr(type(node), "_forward_cls", None)
+
+
+def saved_factor(product: Any) -> Any:
+    """What a `MulBackward0` has saved of its second operand. No unpack hook runs."""
+    return product._raw_saved_other.data
+
+
+def loss_scale_of(scaler: Any) -> torch.Tensor | None:
+    return getattr(scaler, "_scale", None)
+
+
 def keep_schedulers_from_wrapping(step: Function) -> Function:
     """A scheduler wraps `step` to see that it ran first, in a function that Dynamo refuses."""
     step._wrapped_by_lr_sched = True  # type: ignore[attr-defined]

@@ -2,7 +2,9 @@
 
 Like many accelerators it has no float64, until `torch.ops.toy.allow_float64(True)`; torch prints
 tensors in float64, so print `tensor.cpu()`.
-`torch.ops.toy.transfers()` counts the times that data crossed between it and the host.
+`torch.ops.toy.transfers()` counts the times that data crossed between it and the host, and
+`torch.accelerator.max_memory_allocated()` gives its peak. After
+`torch.ops.toy.finish_copies_late(True)`, a non-blocking copy is made only once something waits.
 """
 
 import torch

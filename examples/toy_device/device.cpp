@@ -1,5 +1,6 @@
 // A whole PrivateUse1 back end: memory, copies and views. Arithmetic falls back to the CPU's.
 #include <ATen/EmptyTensor.h>
+#include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
 #include <ATen/ops/_reshape_alias_native.h>
@@ -8,59 +9,33 @@
 #include <ATen/ops/set_native.h>
 #include <ATen/ops/unfold_native.h>
 #include <ATen/ops/view_native.h>
-#include <c10/core/impl/DeviceGuardImplInterface.h>
-#include <c10/core/impl/alloc_cpu.h>
 #include <c10/util/ScopeExit.h>
 
 #include <atomic>
-#include <cstring>
 #include <utility>
 
-#include "memory.h"
+#include "streams.h"
 
 namespace toy {
 namespace {
 
 constexpr auto kType = c10::DeviceType::PrivateUse1;
 constexpr c10::DispatchKeySet kKeys(c10::DispatchKey::PrivateUse1);
-const c10::Device kDevice(kType, 0);
 
-std::atomic<bool> has_float64 = false;
+std::atomic<bool> has_float64 = false, late_copies = false;
 std::atomic<int64_t> transfers = 0;
 thread_local bool in_fallback = false;
 
-struct Allocator final : c10::Allocator {
-  c10::DataPtr allocate(size_t size) override {
-    void* memory = c10::alloc_cpu(size);
-    return {device_address(memory), memory, &c10::free_cpu, kDevice};
-  }
-  void copy_data(void* to, const void* from, size_t size) const override {
-    std::memcpy(memory_at(to), memory_at(from), size);
-  }
-} allocator;
-
-// One device with one stream, on which all work is done at once.
-struct Guard final : c10::impl::DeviceGuardImplInterface {
-  c10::DeviceType type() const override { return kType; }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  void setDevice(c10::Device) const override {}
-  void uncheckedSetDevice(c10::Device) const noexcept override {}
-  c10::Stream getStream(c10::Device) const override {
-    return c10::Stream(c10::Stream::DEFAULT, kDevice);
-  }
-  c10::Stream exchangeStream(c10::Stream stream) const override { return stream; }
-  void record(void**, const c10::Stream&, c10::DeviceIndex, c10::EventFlag) const override {}
-  void block(void*, const c10::Stream&) const override {}
-  void synchronizeDevice(c10::DeviceIndex) const override {}
-};
+DeviceAllocator allocator;
+PinnedAllocator pinned_allocator;
 
 struct Hooks final : at::PrivateUse1HooksInterface {
   Hooks() { at::RegisterPrivateUse1HooksInterface(this); }
   bool isBuilt() const override { return true; }
   bool isAvailable() const override { return true; }
   bool hasPrimaryContext(c10::DeviceIndex) const override { return true; }
+  bool isPinnedPtr(const void* data) const override { return pinned_ledger.holds(data); }
+  c10::Allocator* getPinnedMemoryAllocator() const override { return &pinned_allocator; }
 } hooks;
 
 REGISTER_ALLOCATOR(kType, &allocator)
@@ -90,9 +65,19 @@ at::Tensor mapped(const at::Tensor& tensor) {
                        tensor.scalar_type());
 }
 
-at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool /*non_blocking*/) {
+at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   transfers += !in_fallback && from.device() != to.device();
-  mapped(to).copy_(mapped(from));
+  const auto copy = [from, to] {
+    const at::AutoDispatchBelowADInplaceOrView on_behalf_of_its_caller;
+    mapped(to).copy_(mapped(from));
+  };
+  const at::Tensor& host = from.is_cpu() ? from : to;
+  if (late_copies && non_blocking && host.is_cpu() && pinned_ledger.holds(host.const_data_ptr())) {
+    streams.enqueue(current_stream, copy);
+  } else {
+    streams.finish(current_stream);
+    copy();
+  }
   return to;
 }
 
@@ -137,6 +122,8 @@ TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
 
 TORCH_LIBRARY(toy, m) {
   m.def("transfers", [] { return transfers.load(); });
+  m.def("pinned_bytes", [] { return pinned_ledger.bytes().current; });
+  m.def("finish_copies_late", [](bool late) { late_copies = late; });
   m.def("allow_float64", [](bool allow) { has_float64 = allow; });
 }
 

@@ -29,3 +29,7 @@ def get_rng_state(device: object = None) -> torch.Tensor:
 
 def set_rng_state(state: torch.Tensor, device: object = None) -> None:
     torch.set_rng_state(state)
+
+
+def synchronize(device: object = None) -> None:
+    torch.accelerator.synchronize()

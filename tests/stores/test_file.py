@@ -6,6 +6,7 @@ import os
 import resource
 import sys
 import weakref
+from unittest import mock
 
 import pytest
 import torch
@@ -217,3 +218,12 @@ def test_resuming_from_a_mapped_checkpoint_stays_within_the_budget(disk):
         """,
         disk,
     )
+
+
+def test_it_can_be_collected_under_a_tracer(tmp_path):
+    from torch._subclasses import FakeTensorMode
+
+    optimizer = FusedAdam([torch.ones(3, requires_grad=True)], swap_dir=tmp_path)
+    with mock.patch("torch._subclasses.fake_tensor.render_call"), FakeTensorMode():
+        del optimizer
+    assert not list(tmp_path.iterdir())

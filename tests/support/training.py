@@ -90,7 +90,8 @@ def build(make, mode, device, **options):
 
 
 def rule_of(optimizer):
-    return optimizer._family.rule_of(optimizer.param_groups[0])
+    """That of the first parameter."""
+    return optimizer._family.rule_of(optimizer.param_groups[0], params_of(optimizer)[0])
 
 
 def accepted(make, **options):

@@ -6,36 +6,35 @@ state finds it where torch's optimizers keep it. A step does not touch them: it 
 bytes by direct I/O, and the kernel keeps the two coherent.
 """
 
-import contextlib
 import itertools
 import threading
 import weakref
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Generator, Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 
 from .._checks import refuse
-from ..swap._interrupts import deferred_interrupt
+from .ferry import Ferry, Work
 from .memory import Need, Part, Store, Task, dense_strides
+from .runs import ordered_like, stays_whole
+from .staged import Rows, StagedStore, joined
 from .state_file import StateFile
 from .stream import Stream, Visit
-from .windows import PAGE, Job, Window
+from .windows import PAGE, Job, Piece, Window
 
 _MOST_FILES = 8
 
 
-class FileStore(Store):
-    on_host = True
+class FileStore(StagedStore):
     alignment = PAGE
 
-    def __init__(self, owner: str, directory: Path, budget: int) -> None:
-        super().__init__()
+    def __init__(self, owner: str, directory: Path, budget: int, offloads: bool) -> None:
+        super().__init__(owner, budget)
         directory.mkdir(parents=True, exist_ok=True)
-        self.directory, self.budget = directory, budget
-        self._owner, self._closed = owner, False
-        self._spoiled = False  # a step has stopped halfway, so the files may hold parts of two
+        self.directory, self.offloads, self._closed = directory, offloads, False
+        self._ferry = Ferry(budget)
         self._streaming = threading.Lock()
         self._files: weakref.WeakSet[StateFile] = weakref.WeakSet()
         self._newest: StateFile | None = None
@@ -76,7 +75,7 @@ class FileStore(Store):
         return made
 
     def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        return self._counts.make(needs)
+        return self._counts.make([need.on_host() if self.offloads else need for need in needs])
 
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         # Stochastic rounding numbers the elements in the parameter's memory order.
@@ -89,46 +88,43 @@ class FileStore(Store):
         jobs, owners = [], []
         for number, task in enumerate(tasks):
             for member, (tensors, arrays) in enumerate(task.members()):
-                like = arrays[0] if task.in_blocks and arrays else tensors[0]
-                strided = task.in_blocks and not all(each.is_contiguous() for each in tensors)
-                whole = task.needs_whole_members or (strided and bool(arrays))
+                like, whole = (
+                    ordered_like(task, tensors, arrays),
+                    stays_whole(task, tensors, arrays),
+                )
                 jobs.append(Job(tensors, like, self._places_of(arrays), whole))
                 owners.append((number, member))
         places = [place for job in jobs for place, _ in job.arrays if place]
         if len(set(places)) < len(places):  # one would be read before the other is written
             refuse(self._owner, "state", "memory of its own for each parameter", "a shared tensor")
-        results: list[list[torch.Tensor]] = [[] for _ in tasks]
+        results: Rows = [[] for _ in tasks]
+
+        def parts(pieces: Iterable[Piece], buffer: torch.Tensor) -> list[Part]:
+            return [
+                Part(owners[p.job][1], p.position, p.last, p.tensors, p.arrays(buffer))
+                for p in pieces
+            ]
+
+        def visit_devices(
+            shares: list[tuple[int, list[Piece]]], host: torch.Tensor
+        ) -> Generator[Work, None, None]:
+            for device, here in itertools.groupby(shares, lambda s: s[1][0].tensors[0].device):
+                buffer = host.to(device)
+                yield from ((number, parts(pieces, buffer)) for number, pieces in here)
+                if buffer is not host:
+                    host.copy_(buffer)
 
         def update(window: Window, host: torch.Tensor) -> None:
-            for number, found in itertools.groupby(window.pieces, lambda p: owners[p.job][0]):
-                pieces = list(found)
-                if (device := pieces[0].tensors[0].device) not in buffers:
-                    bring_back(host)
-                    buffers[device] = host.to(device)
-                parts = [
-                    Part(owners[p.job][1], p.position, p.last, p.tensors, p.arrays(buffers[device]))
-                    for p in pieces
-                ]
-                self._spoiled = True
-                if (result := tasks[number].run(parts)) is not None:
-                    results[number].append(result)
-            bring_back(host)
+            found = itertools.groupby(window.pieces, lambda piece: owners[piece.job][0])
+            shares = [(number, list(pieces)) for number, pieces in found]
+            if self.offloads:
+                work = self._ferry.carry(tasks, [(n, parts(pieces, host)) for n, pieces in shares])
+            else:
+                work = visit_devices(shares, host)
+            self._run_each(tasks, work, results)
 
-        def bring_back(host: torch.Tensor) -> None:
-            if buffers and (buffer := buffers.popitem()[1]) is not host:
-                host.copy_(buffer)
-
-        buffers: dict[torch.device, torch.Tensor] = {}
         self._pass(jobs, update)
-        return [torch.cat(rows) if rows else None for rows in results]
-
-    @contextlib.contextmanager
-    def stepping(self) -> Iterator[None]:
-        """If the block fails once a task has begun, only a checkpoint helps."""
-        self.expect_whole()
-        with deferred_interrupt():
-            yield
-            self._spoiled = False
+        return joined(results)
 
     def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
         arrays = list(arrays)
@@ -140,11 +136,7 @@ class FileStore(Store):
 
     def expect_whole(self) -> None:
         self._expect_open()
-        if self._spoiled:
-            raise RuntimeError(
-                f"{self._owner}: a step began and did not end, so only part of the weights and "
-                "state may have moved. Load a checkpoint of the model and of the optimizer."
-            )
+        super().expect_whole()
         for file in self._files:
             file.check_size()
 
@@ -153,9 +145,7 @@ class FileStore(Store):
         try:
             self.expect_whole()
         except (RuntimeError, OSError):  # it is worth nothing, and the checkpoint needs its space
-            if any(map(self.locate, saved)):
-                got = "the live state, which is no longer whole"
-                refuse(self._owner, "state_dict", "a checkpoint that was saved or copied", got)
+            self._expect_none_live(saved)
             state.clear()
             self._remove_files()
             self._spoiled = False
@@ -164,6 +154,7 @@ class FileStore(Store):
     def close(self) -> None:
         self._closed = True
         self._stream.close()
+        self._ferry.close()
         self._remove_files()
 
     def _places_of(self, arrays: Sequence[torch.Tensor]) -> list[Any]:

@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+HOST = torch.device("cpu")
+
 _LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
 _LEAST_ALIVE = 0.75
 _SMALL_PACK = _LARGEST_PACK // 16
@@ -29,6 +31,14 @@ class Need(NamedTuple):
     @property
     def nbytes(self) -> int:
         return self.like.numel() * self.dtype.itemsize
+
+    def on_host(self) -> "Need":
+        if self.like.is_cpu:
+            return self
+        shape, strides = self.like.shape, dense_strides(self.like)
+        # Its pages are never touched.
+        like = torch.empty_strided(shape, strides, dtype=torch.uint8, device="cpu")
+        return self._replace(like=like)
 
 
 class Part(NamedTuple):
@@ -85,6 +95,8 @@ class Store:
 
     on_host = False
     """Whether the state is on the host, wherever the parameters are."""
+    offloads = False
+    """Whether the kernels run there too."""
     alignment = 64
 
     def __init__(self) -> None:
@@ -131,6 +143,10 @@ class Store:
 
     def run(self, tasks: Sequence[Task]) -> list[Any]:
         return [task.run() for task in tasks]
+
+    def stepping(self) -> contextlib.AbstractContextManager[None]:
+        """Holds every `run` of one step."""
+        return contextlib.nullcontext()
 
     def is_untidy(self) -> bool:
         """Whether an array has come or gone since `tidy`."""

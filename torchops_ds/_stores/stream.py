@@ -83,8 +83,9 @@ class Stream:
             self.engine.drain()
 
     def close(self) -> None:
+        """With no op of torch's: a collection may call this while a tracer is at work."""
         self.engine.close()
-        self._ring = self._ring.new_empty(0)
+        vars(self).pop("_ring", None)
 
     def _start(self, write: bool, window: Window, buffer: torch.Tensor) -> list[_C.IoRequest]:
         return [

@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import torch
 
-from ..swap._memory import row_major_blocks
 from .memory import Place
+from .runs import cut_into_runs
 from .state_file import StateFile
 
 PAGE = mmap.PAGESIZE
@@ -90,21 +90,12 @@ class Window:
 
 
 def _runs(job: Job, window_bytes: int) -> Iterator[list[torch.Tensor]]:
-    tensors = list(job.tensors)
-    if not job.like.is_contiguous():
-        order = sorted(range(job.like.dim()), key=lambda dim: -job.like.stride()[dim])
-        tensors = [tensor.permute(order) for tensor in tensors]
-    if job.whole or job.nbytes(job.like.numel()) <= window_bytes:
-        yield tensors
-        return
-    if all(tensor.is_contiguous() for tensor in tensors):
-        tensors = [tensor.view(-1) for tensor in tensors]
-    # So many elements fill whole pages in every array.
-    unit = PAGE // min(dtype.itemsize for _, dtype in job.arrays)
-    for index in row_major_blocks(
-        tensors[0].shape, max(window_bytes // job.nbytes(unit), 1) * unit
-    ):
-        yield [tensor[index] for tensor in tensors]
+    most = job.like.numel()
+    if not job.whole and job.nbytes(most) > window_bytes:
+        # So many elements fill whole pages in every array.
+        unit = PAGE // min(dtype.itemsize for _, dtype in job.arrays)
+        most = max(window_bytes // job.nbytes(unit), 1) * unit
+    return cut_into_runs(job.tensors, job.like, most)
 
 
 def cut_into_windows(jobs: Sequence[Job], window_bytes: int) -> Iterator[Window]:

@@ -1,6 +1,7 @@
 """The tensors of one op call. Dynamo traces this code, and eager mode runs it on every step, over
 thousands of tensors: hence the plain lists and comprehensions."""
 
+import itertools
 from collections.abc import Sequence
 from typing import Any
 
@@ -54,6 +55,11 @@ def split_by_place(
     return by_place([Place(param) for param in chosen], indices)
 
 
+def first_numbers(groups: Sequence[Group]) -> list[int]:
+    """For each group, how many parameters the earlier ones have."""
+    return [0, *itertools.accumulate([len(group["params"]) for group in groups])]
+
+
 def as_scalar(value: float | torch.Tensor, device: torch.device) -> torch.Tensor:
     """A hyperparameter as the ops take it."""
     if isinstance(value, torch.Tensor):
@@ -98,11 +104,12 @@ class Batch:
         self.scales: list[torch.Tensor] | None = None
         self.rounding_keys: list[int] | None = None
 
-    def gather_inputs(self) -> None:
-        if self.place.sharding is None:
+    def gather_inputs(self, with_grads: bool = True) -> None:
+        self.params = self._local(self.owners)
+        if with_grads and self.place.sharding is None:
             self.grads = [param.grad for param in self.owners]
-        else:
-            self.params, self.grads = self._local(self.owners), _shards.local_grads(self.owners)
+        elif with_grads:
+            self.grads = _shards.local_grads(self.owners)
         declared = [each for each in self.rule.inputs if each.kind == "scalar"]
         self.scalars = [self.scalar(each.read(self.group)) for each in declared]
 
@@ -133,8 +140,8 @@ class Batch:
             ]
 
     def check(self, gate: torch.Tensor, host_state: bool) -> None:
-        """Raise what the op would, and change nothing."""
-        inputs = (self.rule.number, self.params, self.grads, self.scalars)
+        """Raise what the op would, and change nothing. There need be no gradients yet."""
+        inputs = (self.rule.number, self.params, self.grads or None, self.scalars)
         state = (self.steps, self.masters, self.rounding_keys, *self.states)
         options = {
             "host_state": host_state,
@@ -150,10 +157,8 @@ class Batch:
         return tensors if self.place.sharding is None else [t.to_local() for t in tensors]
 
 
-def check_before_any_runs(owner: str, batches: Sequence[Batch], on_host: bool) -> None:
-    """An op checks only its own batch, when earlier ones have moved. It never sees state that is
-    `on_host`."""
-    first = 0 if on_host else 1
+def check_before_any_runs(owner: str, batches: Sequence[Batch], first: int, on_host: bool) -> None:
+    """The batches from `first` on."""
     if len(batches) <= first:
         return
     if torch.compiler.is_compiling():
@@ -171,3 +176,13 @@ def check_before_any_runs(owner: str, batches: Sequence[Batch], on_host: bool) -
             except ValueError as error:
                 reason = str(error).removeprefix("step: ")
                 raise ValueError(f"{owner}: param_groups[{batch.group_number}]: {reason}") from None
+
+
+def expect_apart(owner: str, params: Sequence[torch.Tensor]) -> None:
+    """That no two share memory, in whichever groups they are."""
+    for _, indices in split_by_place(params, list(range(len(params)))):
+        here = [params[index] for index in indices]
+        try:
+            torch.ops.deepspeed._check_step_.default(torch.empty(0), 0, here, None, [])
+        except ValueError as error:
+            raise ValueError(f"{owner}: {str(error).removeprefix('step: ')}") from None

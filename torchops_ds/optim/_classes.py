@@ -19,7 +19,7 @@ Scalar = float | torch.Tensor
 
 
 class _AdamFamily(Family):
-    def rule_of(self, group: Group) -> Rule:
+    def rule_of_group(self, group: Group) -> Rule:
         return self.rules[1] if group["amsgrad"] else self.rules[0]
 
     def check(self, owner: str, group: Group) -> None:
@@ -187,7 +187,7 @@ class FusedLamb(FusedOptimizer):
 class _SgdFamily(Family):
     has_counts = False
 
-    def rule_of(self, group: Group) -> Rule:
+    def rule_of_group(self, group: Group) -> Rule:
         momentum = group["momentum"]
         return (
             self.rules[1] if isinstance(momentum, torch.Tensor) or momentum != 0 else self.rules[0]

@@ -1,14 +1,13 @@
-"""The life cycle of every optimizer: make state, check everything, step, report, save and load."""
+"""What every optimizer offers: its options, a step, reports, and saving and loading."""
 
 import contextlib
 import inspect
 import os
-import threading
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, ClassVar, TypeVar
+from typing import Any, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -16,52 +15,37 @@ from torch.optim.optimizer import ParamsT
 from .. import _torch_internals as internals
 from .._checks import refuse
 from .._stores.file import FileStore
+from .._stores.host import HostStore
 from .._stores.memory import Need, Store
 from .._stores.stream import SMALLEST_BUDGET
 from ..swap._arguments import PathArgument, encoded_path, whole_number
 from . import (
-    _batch,
     _checkpoint,
     _encoding,
     _late_weights,
     _masters,
     _options,
-    _packed,
     _shards,
     _states,
     _stored_step,
     _values,
 )
-from ._batch import Batch
-from ._clipping import NormGroup, given_norm, global_grad_norm
-from ._family import Family
+from ._clipping import NormGroup
 from ._graph_inputs import GraphInputs
-from ._packed import LacksState, PackedCall, Packer
+from ._in_backward import StepInBackward
+from ._packed import Packer
 from ._reports import Reports
 from ._scales import LentScales
-from ._update import Controls, OpCall, update
+from ._stepper import Norm, Stepper, is_trained, lasting_tensors
 from ._values import Group
 
 Self = TypeVar("Self")
-
-Norm = float | torch.Tensor | None
 
 # What a copy needs beside torch's three. None of it is in a checkpoint.
 _SETTINGS = ("_keep_options", internals.SCALES_IN_STEP)
 
 
-@contextlib.contextmanager
-def lasting_tensors() -> Iterator[None]:
-    """A tensor that is made in inference mode could not be updated outside it."""
-    with torch.inference_mode(False), torch.no_grad():
-        yield
-
-
-def _is_trained(param: torch.Tensor) -> bool:
-    return param.requires_grad and not torch.nn.parameter.is_lazy(param)
-
-
-class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
+class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimizer):
     """The keyword options of every class.
 
     Args:
@@ -77,24 +61,19 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         keep_options: loading keeps the six options above, and converts the state.
         norm_group: a process group whose ranks step different parameters, as pipeline stages do.
             The clipping norm then spans them.
+        cpu_offload: keep the state in the host's memory, and update it with the host's cores.
         swap_dir: keep the state in a file there, with the same results to the bit. The folder is
             made if missing, and may be shared. The space is taken at once, and given back by
             `close()`, by leaving a `with` block, or at exit.
-        buffer_bytes: the most memory for state on its way to and from that file.
+        buffer_bytes: the most memory for state on its way to and from that file, and the most
+            pinned memory for offloading.
         fused: False leaves unscaling and skipping to GradScaler, as torch's unfused optimizers do.
         foreach, capturable: as in torch's signature; they change nothing.
         differentiable: must be False.
     """
 
-    _family: ClassVar[Family]
-    _store: Any
-    _token: torch.Tensor | None = None
-    """Stands for a store that is out of a graph's sight."""
-    _reports: Reports
-    _locks: "dict[int, threading.RLock]"
-    _late: _late_weights.Notes | None = None
     _keep_options = False
-    _norm_group: NormGroup | None = None
+    _close_file: Callable[[], Any] | None = None
 
     def __init__(
         self,
@@ -110,6 +89,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         rounding_seed: int = 0,
         keep_options: bool = False,
         norm_group: Any = None,
+        cpu_offload: bool = False,
         swap_dir: PathArgument | None = None,
         buffer_bytes: int = 128 << 20,
         fused: bool | None = None,
@@ -130,6 +110,7 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         )
         budget = whole_number(name, "buffer_bytes", buffer_bytes, SMALLEST_BUDGET)
         folder = None if swap_dir is None else encoded_path(name, "swap_dir", swap_dir)
+        offloads = _options.switch(name, "cpu_offload", cpu_offload)
         if fused is not None and not fused:
             setattr(self, internals.SCALES_IN_STEP, False)
         self._keep_options = _options.switch(name, "keep_options", keep_options)
@@ -137,7 +118,9 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         self._begin(skipped=0)
         super().__init__(params, defaults)
         if folder is not None:
-            self._open_file(Path(os.fsdecode(folder)).absolute(), budget)
+            self._open_file(Path(os.fsdecode(folder)).absolute(), budget, offloads)
+        elif offloads:
+            self._offload(budget)
 
     def __init_subclass__(cls) -> None:
         """Shows the options above in the signature of each class of ours that passes them on."""
@@ -149,8 +132,10 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             cls.__init__.__signature__ = whole  # type: ignore[attr-defined]
 
     def close(self) -> None:
-        """Remove the state's file, if it has one. An earlier `state_dict()` stays readable."""
-        if self._token is not None:
+        """Free its buffers, and remove any file. An earlier `state_dict()` stays readable."""
+        if self._close_file is None:
+            self._store.close()
+        else:
             self._close_file()
             self.state.clear()
 
@@ -159,15 +144,6 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
 
     def __exit__(self, *exception: Any) -> None:
         self.close()
-
-    @property
-    def _name(self) -> str:
-        return type(self).__name__
-
-    @property
-    def _lock(self) -> "threading.RLock":
-        """One for each process: a forked child has no thread to release its parent's."""
-        return self._locks.setdefault(os.getpid(), threading.RLock())
 
     @property
     def last_grad_norm(self) -> torch.Tensor | None:
@@ -206,6 +182,14 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
             with self._lock:
                 self._step(grad_norm)
         return loss
+
+    def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
+        """A backward pass inside this block updates each parameter as its gradient arrives.
+
+        The gradients are freed as it goes. Leaving the block ends the step: the result is that of
+        `backward()`, `step()` and `zero_grad()`. Clipping and GradScaler are refused.
+        """
+        return StepInBackward(self)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """As torch's; `set_to_none` defaults to the constructor's `set_grad_none`."""
@@ -293,18 +277,26 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         settings["skipped"] = self._reports.skipped_so_far()
         if _options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
             settings["_norm_group"] = self._norm_group
-        if self._token is not None:
-            settings["swap"] = self._store.directory, self._store.budget
+        if self._close_file is not None:
+            settings["swap"] = self._store.directory, self._store.budget, self._store.offloads
+        elif self._store.offloads:
+            settings["offload"] = self._store.budget
         return {**super().__getstate__(), **settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(
-            {key: value for key, value in state.items() if key not in ("swap", "skipped")}
+            {
+                key: value
+                for key, value in state.items()
+                if key not in ("swap", "offload", "skipped")
+            }
         )
         if "_locks" not in vars(self):  # a copy; loading comes here too
             self._begin(state.get("skipped", 0))
         if "swap" in state:
             self._open_file(*state["swap"])
+        elif "offload" in state:
+            self._offload(state["offload"])
         self._prepare_reports()
 
     @lasting_tensors()
@@ -318,8 +310,14 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         self._store.expect_whole()
 
     @lasting_tensors()
-    def _open_file(self, directory: Path, budget: int) -> None:
-        self._store = FileStore(self._name, directory, budget)
+    def _offload(self, budget: int) -> None:
+        self._store = HostStore(self._name, budget)
+        self._token, _ = _stored_step.links.issue(_stored_step.Link(weakref.proxy(self)))
+        _states.adopt(self._store, self._family, self._groups_by_param(), self.state)
+
+    @lasting_tensors()
+    def _open_file(self, directory: Path, budget: int, offloads: bool = False) -> None:
+        self._store = FileStore(self._name, directory, budget, offloads)
         link = _stored_step.Link(weakref.proxy(self), self._store.close)
         self._token, close = _stored_step.links.issue(link)
         self._close_file = weakref.finalize(self, close)
@@ -327,8 +325,10 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         needs = [
             Need(_shards.local(param), dtype)
             for param, group in groups.items()
-            if _is_trained(param)
-            for dtype in _encoding.arrays(param, group, self._family.rule_of(group).states).values()
+            if is_trained(param)
+            for dtype in _encoding.arrays(
+                param, group, self._family.rule_of(group, param).states
+            ).values()
         ]
         try:
             self._store.reserve(needs)
@@ -349,195 +349,3 @@ class FusedOptimizer(internals.OptimizerProtocols, torch.optim.Optimizer):
         self._lent_scales = LentScales()
         self._late = late  # for a model that is loaded after this
         self._tidy()
-
-    def _groups_by_param(self) -> dict[torch.Tensor, Group]:
-        return {param: group for group in self.param_groups for param in group["params"]}
-
-    def _create_all_state(self) -> None:
-        groups = [enumerate(group["params"]) for group in self.param_groups]
-        self._create_state([[i for i, param in each if _is_trained(param)] for each in groups])
-
-    def _step(self, grad_norm: Norm) -> None:
-        if not torch.compiler.is_compiling():
-            call = None if internals.is_intercepted() else self._packed_call()
-        elif not torch.compiler.is_dynamo_compiling():
-            call = None
-        else:
-            call = PackedCall(*self._graph_inputs.value) if self._may_trace_packed() else None
-        controls = (
-            self._step_by_lists(grad_norm) if call is None else self._step_packed(call, grad_norm)
-        )
-        self._reports.note_controls(controls)
-
-    def _step_by_lists(self, grad_norm: Norm) -> Controls:
-        batches = self._checked_batches()
-        controls = self._controls(batches, grad_norm)
-        if batches:
-            self._update(batches, controls)
-        return controls
-
-    def _step_packed(self, call: PackedCall, grad_norm: Norm) -> Controls:
-        controls = self._controls(call, grad_norm)
-        if torch.compiler.is_compiling():
-            _packed.run(call, controls, self._reports.of_params)
-            return controls
-        with contextlib.suppress(ValueError):
-            _packed.run(call, controls, self._reports.of_params)
-            return controls
-        # Nothing has changed. The list ops name the group at fault, and let two groups overlap.
-        self._update(self._checked_batches(), controls)
-        return controls
-
-    def _packed_call(self, everyone: bool = False) -> PackedCall | None:
-        """Makes the state that is missing."""
-        if self._store.on_host:
-            return None
-        self._begin_step()
-        for _ in range(2):
-            self._tidy()
-            try:
-                return self._packer.find(self.param_groups, self.state, self._store, everyone)
-            except LacksState:
-                self._create_state(self._wanted())
-        return None
-
-    @internals.run_while_tracing
-    def _may_trace_packed(self) -> bool:
-        # Asked here, as Dynamo in torch 2.11 takes is_exporting() for true wherever it traces it.
-        if self._store.on_host or torch.compiler.is_exporting():
-            return False
-        return self._graph_inputs.suit_this_trace()
-
-    def _checked_batches(self) -> list[Batch]:
-        batches = self._gather()
-        if self._token is None:
-            self._gather_state(batches)
-        return batches
-
-    def _wanted(self) -> list[list[int]]:
-        """In each group, the indices of the parameters with a gradient."""
-        return [
-            [index for index, param in enumerate(group["params"]) if param.grad is not None]
-            for group in self.param_groups
-        ]
-
-    def _gather(self) -> list[Batch]:
-        wanted = self._wanted()
-        _options.check_one_clipping_norm(self._name, self.param_groups)
-        compiling = torch.compiler.is_compiling()
-        if compiling:
-            self._create_state_outside_graph(tuple([tuple(indices) for indices in wanted]))
-        else:
-            self._begin_step()
-            for group in self.param_groups:
-                _options.check_hyperparameters(self._name, self._family, group)
-
-        batches, first = [], 0
-        for number, (group, indices) in enumerate(zip(self.param_groups, wanted, strict=True)):
-            for place, members in _batch.split_by_place(group["params"], indices):
-                if compiling and place.device.type == _batch.GRAPHED_DEVICE:
-                    # No op checks the numbers that are put on the device.
-                    _options.guard_hyperparameters(self._name, self._family, group)
-                batches.append(
-                    Batch(self._family.rule_of(group), group, (number, first), place, members)
-                )
-                batches[-1].gather_inputs()
-            first += len(group["params"])
-        return batches
-
-    def _begin_step(self) -> None:
-        self._store.expect_whole()
-        self._lent_scales.expect_unwritten(self._name)
-        if self._late:
-            _late_weights.deliver(self._late)
-            self._late = None
-        if self._reports.of_params is not None:  # parameters may have come or gone
-            self._prepare_reports()
-
-    def _gather_state(self, batches: list[Batch]) -> None:
-        """Makes what is missing, and checks everything."""
-        for batch in batches:
-            try:
-                batch.gather_state(self.state)
-            except KeyError:
-                wanted: list[list[int]] = [[] for _ in self.param_groups]
-                for each in batches:
-                    wanted[each.group_number] += each.indices
-                self._create_state(wanted)
-                batch.gather_state(self.state)
-        _batch.check_before_any_runs(self._name, batches, self._store.on_host)
-        if not torch.compiler.is_compiling():
-            self._tidy()
-
-    def _update(self, batches: list[Batch], controls: Controls) -> None:
-        if self._token is None:
-            update(self._store, batches, controls, self._reports.of_params)
-        else:
-            _stored_step.call(self._token, batches, controls, self._reports.of_params)
-
-    def _update_from_file(
-        self, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
-    ) -> None:
-        """The kernel of `_stored_step_`. It runs even where a compiled step skips all else."""
-        with self._lock, lasting_tensors(), self._store.stepping():
-            self._gather_state(batches)
-            OpCall(batches[0].rule.op, batches[0], controls).check_controls()
-            params = [param for batch in batches for param in batch.owners]
-            if _states.adopt(self._store, self._family, params, self.state):
-                self._gather_state(batches)
-            update(self._store, batches, controls, reports)
-
-    def _tidy(self) -> None:
-        if self._store.is_untidy():
-            with lasting_tensors():
-                self._store.tidy(_states.arrays_in(self.state.values()))
-
-    @lasting_tensors()
-    def _merge_packs(self) -> None:
-        self._store.tidy(_states.arrays_in(self.state.values()), merge=True)
-
-    def _controls(self, batches: list[Batch] | PackedCall, grad_norm: Norm) -> Controls:
-        if not batches and self._norm_group is None:  # else other ranks wait for this one's norm
-            return {}
-        # GradScaler sets these two for the length of its step.
-        controls = {name: getattr(self, name, None) for name in ("grad_scale", "found_inf")}
-        max_grad_norm = _options.max_grad_norm(self.param_groups[0])
-        if grad_norm is not None:
-            norm = given_norm(self._name, grad_norm, max_grad_norm)
-        elif max_grad_norm > 0:
-            if isinstance(batches, PackedCall):
-                norm = _packed.grad_norm_of(batches, controls["grad_scale"])
-            else:
-                norm = global_grad_norm(batches, controls["grad_scale"])
-            if self._norm_group is not None:
-                norm = self._norm_group.combine(norm)
-        else:
-            return controls
-        return {**controls, "grad_norm": norm, "max_grad_norm": float(max_grad_norm)}
-
-    @lasting_tensors()
-    def _create_state(self, wanted: Sequence[Sequence[int]]) -> None:
-        """Give the parameters with these indices, group by group, the state that they lack."""
-        self._store.expect_whole()
-        members = []
-        for group, indices in zip(self.param_groups, wanted, strict=True):
-            _encoding.check_group(self._name, group)
-            for index in indices:
-                _options.check_param(self._name, self._family, group, index, group["params"][index])
-                members.append((group["params"][index], group))
-        _states.complete(self._store, self._family, members, self.state)
-        self._prepare_reports()
-
-    @internals.run_while_tracing
-    def _create_state_outside_graph(self, wanted: tuple[tuple[int, ...], ...]) -> None:
-        self._begin_step()
-        self._create_state(wanted)
-        self._tidy()
-        written = [value for state in self.state.values() for value in state.values()]
-        for value in (*written, *vars(self._reports).values()):
-            if isinstance(value, torch.Tensor):
-                internals.mark_static_address(value)
-
-    @lasting_tensors()
-    def _prepare_reports(self) -> None:
-        self._reports.fit(self.param_groups)

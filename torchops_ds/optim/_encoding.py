@@ -127,7 +127,3 @@ def rounding_key(seed: int, param_number: int, first_position: int = 0) -> int:
     """Checkpoints resume on this formula, so it is frozen."""
     stream = (seed * 1_000_003 + param_number) % 2**31
     return stream * 2**32 + first_position % 2**32
-
-
-def key_moved_on(key: int, elements: int) -> int:
-    return key >> 32 << 32 | (key + elements) % 2**32

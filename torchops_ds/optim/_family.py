@@ -1,5 +1,7 @@
 """All that the driver knows of an optimizer class."""
 
+import torch
+
 from .._rules import RULES, Rule
 from ._values import Group
 
@@ -16,13 +18,20 @@ class Family:
         self.needed_states = self.rules[0].states
         self.takes_sums = self.rules[-1].measure_op is not None
 
-    def rule_of(self, group: Group) -> Rule:
+    def rule_of(self, group: Group, param: torch.Tensor) -> Rule:
+        return self.rule_of_group(group)
+
+    def rule_of_group(self, group: Group) -> Rule:
         return self.rules[0]
 
+    def split(self, group: Group, indices: list[int]) -> list[tuple[Rule, list[int]]]:
+        """Sort the indices of a group's parameters by rule."""
+        return [(self.rule_of_group(group), indices)]
+
     def common_rule(self, groups: list[Group]) -> Rule | None:
-        """None if the groups differ."""
-        rule = self.rule_of(groups[0])
-        alike = len(self.rules) == 1 or all([self.rule_of(group) is rule for group in groups])
+        """None if the parameters differ."""
+        rule = self.rule_of_group(groups[0])
+        alike = len(self.rules) == 1 or all([self.rule_of_group(each) is rule for each in groups])
         return rule if alike else None
 
     def first_value(self, group: Group) -> float:

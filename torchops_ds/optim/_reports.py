@@ -6,8 +6,8 @@ from typing import Any
 
 import torch
 
-from ._batch import Batch
 from ._skips import SkipWatch, count_if_skipped
+from ._update import Outcome
 from ._values import Group
 
 NOT_STEPPED = -1.0  # no rule reports a negative number
@@ -47,10 +47,13 @@ class Reports:
         return [value for value in values if value != NOT_STEPPED]
 
 
-def write(of_params: torch.Tensor, batches: Sequence[Batch], rows: Sequence[torch.Tensor]) -> None:
+def write(of_params: torch.Tensor | None, outcomes: Sequence[Outcome], anew: bool = True) -> None:
     """Slice by slice: an index tensor would have to be sent to the device in every step."""
-    of_params.fill_(NOT_STEPPED)
-    for batch, values in zip(batches, rows, strict=True):
+    if of_params is None:
+        return
+    if anew:
+        of_params.fill_(NOT_STEPPED)
+    for batch, values in outcomes:
         indices, start = batch.indices, 0
         ends = [len(indices)]
         if indices[-1] - indices[0] >= len(indices):

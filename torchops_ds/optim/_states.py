@@ -5,7 +5,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._stores.memory import Need, Store
+from .._stores.memory import HOST, Need, Store
 from ..portable.encodings import block_count
 from . import _conversion, _encoding, _shards
 from ._checkpoint import Checkpoint, State
@@ -27,7 +27,7 @@ class _Order(NamedTuple):
 
     @property
     def is_small(self) -> bool:
-        """Such a tensor stays beside its parameter when the arrays are in a file."""
+        """Such a tensor stays where the kernel runs when the arrays are in a file."""
         return self.name == "step" or self.name.endswith(SCALES)
 
     def need(self) -> Need:
@@ -94,7 +94,7 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
     """Give each parameter the state that it lacks. What it has in another encoding is converted."""
     orders = []
     for param, group in members:
-        state, names = states[param], family.rule_of(group).states
+        state, names = states[param], family.rule_of(group, param).states
         arrays = _encoding.arrays(param, group, names)
         begins = any(state.get(name) is None and name + CODES not in state for name in names)
         if "step" not in state or (begins and not family.has_counts):
@@ -117,13 +117,14 @@ def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: 
     orders, names = [], _encoding.names_of(family.states)
     for param in params:
         state, like = states.get(param, {}), _shards.local(param)
-        if "step" in state and state["step"].device != param.device:
+        device = HOST if store.offloads else like.device
+        if "step" in state and state["step"].device != device:
             orders.append(_Order(state, "step", param, torch.float32, float(state["step"])))
         scales = [name + SCALES for name in family.states if name + SCALES in state]
         orders += [
             _Order(state, n, param, torch.uint8, state[n])
             for n in scales
-            if state[n].device != like.device
+            if state[n].device != device
         ]
         like = _encoding.in_row_major_order(like) if scales else like
         for name in names:

@@ -1,4 +1,4 @@
-"""`_stored_step_`: the whole update of an optimizer whose state is in a file, as one op.
+"""`_stored_step_`: the whole update of an optimizer whose state is on the host, as one op.
 
 The state is no argument, so that no compiler can copy it: the kernel finds it through the token.
 """
@@ -11,7 +11,7 @@ import torch
 
 from ..swap._checks import check_token
 from ..swap._tokens import Tokens
-from ._batch import Batch, Place
+from ._batch import Batch, Place, first_numbers
 from ._update import Controls
 
 SCHEMA = (
@@ -27,7 +27,7 @@ class Link(NamedTuple):
 
     optimizer: Any
     """A weak proxy, as a compiled graph may hold on to the token."""
-    close: Callable[[], None]
+    close: Callable[[], None] = lambda: None
 
 
 links: Tokens[Any] = Tokens("optimizer")
@@ -60,7 +60,7 @@ def _stored_step_(
     check_token("_stored_step_", token)
     optimizer = links.resolve("_stored_step_", token).optimizer
     groups, batches = optimizer.param_groups, []
-    firsts = [0, *itertools.accumulate(len(group["params"]) for group in groups)]
+    firsts = first_numbers(groups)
     numbers, each_param, each_grad, each_scalar = (
         iter(members),
         iter(params),
@@ -69,9 +69,10 @@ def _stored_step_(
     )
     for number in numbers:
         group, indices = groups[number], [*itertools.islice(numbers, next(numbers))]
-        rule, place = optimizer._family.rule_of(group), Place(group["params"][indices[0]])
+        first = group["params"][indices[0]]
+        rule, place = optimizer._family.rule_of(group, first), Place(first)
         batches.append(batch := Batch(rule, group, (number, firsts[number]), place, indices))
         batch.params = [next(each_param) for _ in indices]
         batch.grads = [next(each_grad) for _ in indices]
         batch.scalars = [next(each_scalar) for each in rule.inputs if each.kind == "scalar"]
-    optimizer._update_from_file(batches, controls, reports)
+    optimizer._update_by_token(batches, controls, reports)

@@ -8,25 +8,33 @@ import torch
 from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES
 from .._rules import TWINS
-from .._stores.memory import Part, Store
+from .._stores.memory import HOST, Part, Store
 from ..portable.encodings import BLOCK, block_count
-from . import _encoding, _reports
+from ..portable.rounding import key_moved_on
+from . import _encoding
 from ._batch import Batch, by_place, controls_on
 
 Controls = dict[str, Any]
 """The op arguments that hold for a whole step: loss scaling and clipping."""
 
+Outcome = tuple[Batch, Any]
+"""With a report for each of its parameters, if the rule makes any."""
+
 
 class OpCall:
     """A store's Task. `sums` are for the second half of a step."""
 
-    def __init__(self, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor) -> None:
+    def __init__(
+        self, store: Store, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor
+    ) -> None:
         self._is_twin = _encoding.is_encoded(batch.group)
         op = TWINS[op] if self._is_twin else op
         self._op, self._batch, self._sums = getattr(torch.ops.deepspeed, op).default, batch, sums
         self.needs_whole_members = batch.rule.measure_op is not None
         self.in_blocks = _encoding.has_codes(batch.group)
-        self._options = controls_on(batch.place.device, controls)
+        device = HOST if store.offloads else batch.place.device
+        self._scalars = [x.to(HOST) for x in batch.scalars] if store.offloads else batch.scalars
+        self._options = controls_on(device, controls)
         self._options["maximize"] = bool(batch.group["maximize"])
         if self._is_twin:
             self._options["stochastic_rounding"] = bool(batch.group["stochastic_rounding"])
@@ -57,7 +65,7 @@ class OpCall:
             [sums[parts[0].member : parts[-1].member + 1] for sums in self._sums],
             [master for part in parts for master in part.arrays[count:]] or None,
             batch.scales and [scales for part in parts for scales in self._scales_of(part)],
-            keys and [_encoding.key_moved_on(keys[part.member], part.position) for part in parts],
+            keys and [key_moved_on(keys[part.member], part.position) for part in parts],
             [batch.owners[part.member] for part in parts],
         )
 
@@ -73,7 +81,7 @@ class OpCall:
     def _call(
         self, lists: Any, sums: Any, masters: Any, scales: Any, keys: Any, owners: Any
     ) -> Any:
-        arguments = (*lists, *self._batch.scalars, *sums)
+        arguments = (*lists, *self._scalars, *sums)
         options = {**self._options, "master_params": masters, "rounding_keys": keys}
         if self._is_twin:
             options["scales"] = scales
@@ -92,22 +100,21 @@ def _sums_over_ranks(batch: Batch) -> bool:
     return batch.rule.measure_op is not None and batch.place.sharding is not None
 
 
-def update(
-    store: Store, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
-) -> None:
-    """`reports` gets each parameter's, if the rule makes any."""
+def update(store: Store, batches: list[Batch], controls: Controls) -> list[Outcome]:
     sharded = [b for b in batches if _sums_over_ranks(b)]
     done = [b for b in batches if not _sums_over_ranks(b)]
-    results = store.run([OpCall(batch.rule.op, batch, controls) for batch in done])
+    results = store.run([OpCall(store, batch.rule.op, batch, controls) for batch in done])
     for place, members in by_place([batch.place for batch in sharded], sharded):
         assert place.sharding is not None
         # One sum over the ranks for all tensors of all groups.
-        local = store.run([OpCall(batch.rule.measure_op, batch, controls) for batch in members])
+        local = store.run([OpCall(store, b.rule.measure_op, b, controls) for b in members])
         sums = place.sharding.sum_over_shards(torch.cat(local)).split([len(x) for x in local])
         halves = zip(members, sums, local, strict=True)
         done += members
         results += store.run(
-            [OpCall(b.rule.finish_op, b, controls, part.to(mine.dtype)) for b, part, mine in halves]
+            [
+                OpCall(store, batch.rule.finish_op, batch, controls, part.to(mine.dtype))
+                for batch, part, mine in halves
+            ]
         )
-    if reports is not None:
-        _reports.write(reports, done, results)
+    return list(zip(done, results, strict=True))

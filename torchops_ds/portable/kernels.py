@@ -6,7 +6,7 @@ import torch
 
 from .._call import Call
 from . import rules
-from .operands import Operands, Settings, operands_of
+from .operands import Operands, Settings, operands_of, runs_of
 
 
 def _stack(call: Call, rows: list[torch.Tensor], dtype: torch.dtype, *shape: int) -> torch.Tensor:
@@ -18,7 +18,8 @@ def _stack(call: Call, rows: list[torch.Tensor], dtype: torch.dtype, *shape: int
 def _grad_norm(call: Call, settings: Settings) -> torch.Tensor:
     dtype, shrink = call.sum_dtype, settings.grad_shrink
     # Not vector_norm: it adds one by one on some devices, and loses digits on large tensors.
-    squares = [(grad.to(dtype) * shrink).square().sum() for grad in call.tensors("grads")]
+    runs = (run for grad in call.tensors("grads") for run in runs_of(grad))
+    squares = [(run.to(dtype) * shrink).square().sum() for run in runs]
     return (_stack(call, squares, dtype).sum().sqrt() * settings.grad_factor).to(dtype)
 
 
@@ -31,7 +32,9 @@ def portable_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor
     update = getattr(rules, rule.name)
     if rule.measure_op is None:
         for tensors in operands_of(call, settings):
-            update(tensors, settings)
+            # The rollback must look at every element before it changes one.
+            for run in [tensors] if op == "adam_rollback" else tensors.in_runs():
+                update(run, settings)
         return None
 
     def sums_of(index: int, tensors: Operands) -> torch.Tensor:

@@ -2,8 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,6 +14,13 @@ from . import encodings, rounding
 
 Scalar = float | torch.Tensor
 """A number that the host knows, or a 0-dim tensor whose value it must not wait for."""
+
+_RUN = 1 << 19
+"""The temporaries of a rule take up to some 100 bytes an element."""
+
+
+def runs_of(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
+    return tensor.view(-1).split(_RUN) if tensor.is_contiguous() else [tensor]
 
 
 def _effective_rate(lr: Scalar) -> Scalar:
@@ -91,6 +98,28 @@ class Operands:
         self.count: Any = self.settings.step
         if self.step is not None:
             self.count = self.step.reshape(()).to(self._dtype) + 1
+
+    def in_runs(self) -> Iterator["Operands"]:
+        """For a rule that takes each element alone."""
+        tensors = [self.param, self.raw_grad, self.master, self.copy, *self.stored]
+        numel = self.param.numel()
+        if numel <= _RUN or not all(each is None or each.is_contiguous() for each in tensors):
+            yield self
+            return
+        for first in range(0, numel, _RUN):
+            run: list[Any] = [x if x is None else x.view(-1)[first : first + _RUN] for x in tensors]
+            blocks = slice(first // encodings.BLOCK, (first + _RUN) // encodings.BLOCK)
+            is_last = first + _RUN >= numel
+            yield replace(
+                self,
+                **dict(zip(("param", "raw_grad", "master", "copy"), run, strict=False)),
+                stored=run[4:],
+                step=self.step if self.step is None or is_last else self.step.clone(),
+                rounding_key=self.rounding_key
+                if self.rounding_key is None
+                else rounding.key_moved_on(self.rounding_key, first),
+                scales=[scales.view(-1)[blocks] for scales in self.scales],
+            )
 
     def weight(self) -> torch.Tensor:
         param, master = self.param, self.master

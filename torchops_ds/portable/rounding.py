@@ -29,6 +29,10 @@ def _positions(param: torch.Tensor) -> torch.Tensor:
     return places.permute([outer_first.index(dim) for dim in range(param.dim())])
 
 
+def key_moved_on(key: int, elements: int) -> int:
+    return key >> 32 << 32 | (key + elements) % 2**32
+
+
 def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Tensor:
     """32 random bits for each element."""
     stream, count = rounding_key >> 32 & _WORD, step.to(torch.int64)

@@ -6,7 +6,7 @@ import time
 import warnings
 from collections.abc import Callable, Iterable
 from types import TracebackType
-from typing import Any
+from typing import Any, NoReturn
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -17,8 +17,8 @@ from .. import _torch_internals as internals
 from .._checks import refuse
 from .._stores.memory import dense_strides
 from ..optim import FusedAdam, _encoding, _late_weights, _shards
-from ..optim._batch import Batch
-from ..optim._driver import Norm, lasting_tensors
+from ..optim._batch import Batch, expect_apart
+from ..optim._stepper import Norm, lasting_tensors
 from ..optim._values import Group, plain
 from ._process import OWNER
 from ._shared import Spec
@@ -41,7 +41,7 @@ class AdamWorker(FusedAdam):
         cores: the worker runs one thread pinned to each. By default, the upper half of the cores
             that this process may use.
 
-    All other arguments but `swap_dir`, and the checkpoints, are FusedAdam's.
+    All other arguments but `swap_dir` and `cpu_offload`, and the checkpoints, are FusedAdam's.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> with AdamWorker([p], lr=0.1) as worker:
@@ -61,6 +61,8 @@ class AdamWorker(FusedAdam):
     ) -> None:
         if options.get("swap_dir") is not None:
             refuse(OWNER, "swap_dir", "None (the state is in shared memory)", options["swap_dir"])
+        if options.get("cpu_offload"):
+            refuse(OWNER, "cpu_offload", "False (the state is on the host already)", True)
         store = WorkerStore(_checked_cores(cores))
         super().__init__(params, *args, **options)
         self._store = store
@@ -136,6 +138,10 @@ class AdamWorker(FusedAdam):
                 self.wait()
         return loss
 
+    def step_in_backward(self) -> NoReturn:
+        """Refused: the worker takes all gradients of a step at once."""
+        refuse(f"{OWNER}.step_in_backward", "optimizer", "one that steps in this process", OWNER)
+
     def close(self) -> None:
         """Wait, and end the process. `state_dict` still works afterwards."""
         self._close(None)
@@ -191,6 +197,7 @@ class AdamWorker(FusedAdam):
         }
         _expect_plain(chosen)
         self._gather_state(batches)
+        self._tidy()
         self._expect_apart(batches, chosen)
         self._start_if_needed(chosen)
         controls = self._controls(batches, grad_norm)
@@ -216,13 +223,11 @@ class AdamWorker(FusedAdam):
     def _expect_apart(self, batches: list[Batch], chosen: Chosen) -> None:
         """Each parameter has a mirror, so none may share memory, in whichever group."""
         busy = {param: None for param in self._store.outstanding.values()}
-        params = [*chosen.values(), *busy.keys() - set(chosen.values())]
-        for device in {param.device for param in params} if batches else ():
-            gate, here = torch.empty(0), [param for param in params if param.device == device]
-            torch.ops.deepspeed._check_step_.default(gate, 0, here, None, [])
+        if batches:
+            expect_apart(OWNER, [*chosen.values(), *busy.keys() - set(chosen.values())])
 
     def _inputs(self, group: Group, controls: dict[str, float]) -> _C.ZenFlowInputs:
-        rule = self._family.rule_of(group)
+        rule = self._family.rule_of_group(group)
         values = [float(declared.read(group)) for declared in rule.inputs]
         return _C.ZenFlowInputs(rule.number, values, bool(group["maximize"]), **controls)
 
@@ -245,7 +250,7 @@ class AdamWorker(FusedAdam):
         _expect_plain({number: param})
         if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
             param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
-        arrays = _encoding.arrays(param, group, self._family.rule_of(group).states)
+        arrays = _encoding.arrays(param, group, self._family.rule_of(group, param).states)
         state = self.state.get(param, {})
         key = _encoding.rounding_key(int(group["rounding_seed"]), number)
         scales = [_encoding.scales_name(name) for name in arrays if name.endswith(_encoding.CODES)]

@@ -10,7 +10,7 @@ import torch
 
 from .. import _C
 from .. import _torch_internals as internals
-from .._stores.memory import Need, Store, dense_strides
+from .._stores.memory import Need, Store
 from ._process import OWNER, WorkerProcess
 from ._shared import SLOTS, Spec, Specs
 
@@ -32,12 +32,7 @@ class WorkerStore(Store):
         self._versions: dict[int, int] = {}  # that they had when their mirrors were filled
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        host = torch.empty(1, dtype=torch.uint8, device="cpu")
-        likes = [
-            n.like if n.like.is_cpu else host.new_empty_strided(n.like.shape, dense_strides(n.like))
-            for n in needs
-        ]
-        return super().make([n._replace(like=like) for n, like in zip(needs, likes, strict=True)])
+        return super().make([need.on_host() for need in needs])
 
     def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
         return WorkerStore(self.cores)  # this one's process, a dead one too, ends with it

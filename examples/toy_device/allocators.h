@@ -1,0 +1,94 @@
+// The toy device's memory, which counts its peak, and the host's pinned memory.
+#pragma once
+
+#include <c10/core/CachingDeviceAllocator.h>
+#include <c10/core/impl/alloc_cpu.h>
+
+#include <cstring>
+#include <map>
+#include <mutex>
+
+#include "memory.h"
+
+namespace toy {
+
+inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+
+// The blocks that an allocator has out.
+class Ledger {
+ public:
+  void* allocate(size_t size) {
+    if (size == 0) return nullptr;
+    const std::scoped_lock lock(mutex_);
+    void* memory = c10::alloc_cpu(size);
+    sizes_[memory] = size;
+    bytes_.increase(size);
+    return memory;
+  }
+
+  void free(void* memory) {
+    const std::scoped_lock lock(mutex_);
+    bytes_.decrease(sizes_.extract(memory).mapped());
+    c10::free_cpu(memory);
+  }
+
+  bool holds(const void* address) {
+    const std::scoped_lock lock(mutex_);
+    auto block = sizes_.upper_bound(address);
+    if (block == sizes_.begin()) return false;
+    --block;
+    return address < static_cast<const char*>(block->first) + block->second;
+  }
+
+  c10::CachingAllocator::Stat bytes() {
+    const std::scoped_lock lock(mutex_);
+    return bytes_;
+  }
+
+  void reset_peak() {
+    const std::scoped_lock lock(mutex_);
+    bytes_.reset_peak();
+  }
+
+ private:
+  std::mutex mutex_;
+  std::map<const void*, size_t> sizes_;
+  c10::CachingAllocator::Stat bytes_;
+};
+
+// Never destroyed, as tensors may outlast any static.
+inline Ledger& device_ledger = *new Ledger;
+inline Ledger& pinned_ledger = *new Ledger;
+
+// It answers torch.accelerator.max_memory_allocated() and its relatives.
+struct DeviceAllocator final : c10::DeviceAllocator {
+  c10::DataPtr allocate(size_t size) override {
+    void* memory = device_ledger.allocate(size);
+    return {device_address(memory), memory, [](void* p) { device_ledger.free(p); }, kDevice};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    std::memcpy(memory_at(to), memory_at(from), size);
+  }
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+    c10::CachingDeviceAllocator::DeviceStats stats;
+    stats.allocated_bytes[0] = device_ledger.bytes();
+    return stats;
+  }
+  void resetPeakStats(c10::DeviceIndex) override { device_ledger.reset_peak(); }
+  void resetAccumulatedStats(c10::DeviceIndex) override {}
+  bool initialized() override { return true; }
+  void emptyCache(c10::MempoolId_t) override {}
+  void recordStream(const c10::DataPtr&, c10::Stream) override {}
+};
+
+struct PinnedAllocator final : c10::Allocator {
+  c10::DataPtr allocate(size_t size) override {
+    void* memory = pinned_ledger.allocate(size);
+    return {memory, memory, [](void* p) { pinned_ledger.free(p); }, c10::DeviceType::CPU};
+  }
+  void copy_data(void* to, const void* from, size_t size) const override {
+    default_copy_data(to, from, size);
+  }
+};
+
+}  // namespace toy

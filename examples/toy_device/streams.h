@@ -1,0 +1,116 @@
+// Streams whose work is done as late as the rules allow: when something waits for it. So code
+// that lacks a wait gets wrong values every time, where a real device would give them now and then.
+#pragma once
+
+#include <c10/core/impl/DeviceGuardImplInterface.h>
+
+#include <deque>
+#include <functional>
+#include <mutex>
+
+#include "allocators.h"
+
+namespace toy {
+
+class Streams {
+ public:
+  // A point in a stream: what an event holds.
+  struct Mark {
+    c10::StreamId stream;
+    int64_t count;
+  };
+
+  c10::StreamId add() {
+    const std::scoped_lock lock(mutex_);
+    queues_.emplace_back();
+    return static_cast<c10::StreamId>(queues_.size()) - 1;
+  }
+
+  void enqueue(c10::StreamId stream, std::function<void()> work) {
+    const std::scoped_lock lock(mutex_);
+    queues_[stream].waiting.push_back(std::move(work));
+  }
+
+  Mark end_of(c10::StreamId stream) {
+    const std::scoped_lock lock(mutex_);
+    return {stream, queues_[stream].done + static_cast<int64_t>(queues_[stream].waiting.size())};
+  }
+
+  bool has_reached(Mark mark) {
+    const std::scoped_lock lock(mutex_);
+    return queues_[mark.stream].done >= mark.count;
+  }
+
+  void run_to(Mark mark) {
+    std::deque<std::function<void()>> finished;  // freeing their tensors may take the GIL
+    const std::scoped_lock lock(mutex_);
+    for (Queue& queue = queues_[mark.stream]; queue.done < mark.count; ++queue.done) {
+      finished.push_back(std::move(queue.waiting.front()));
+      queue.waiting.pop_front();
+      finished.back()();
+    }
+  }
+
+  void finish(c10::StreamId stream) { run_to(end_of(stream)); }
+
+  void finish_all() {
+    const std::scoped_lock lock(mutex_);
+    for (size_t stream = 0; stream < queues_.size(); ++stream) finish(stream);
+  }
+
+ private:
+  struct Queue {
+    std::deque<std::function<void()>> waiting;
+    int64_t done = 0;
+  };
+
+  std::recursive_mutex mutex_;
+  std::deque<Queue> queues_{1};
+};
+
+inline Streams& streams = *new Streams;
+inline thread_local c10::StreamId current_stream = 0;
+
+// One device.
+struct Guard final : c10::impl::DeviceGuardImplInterface {
+  static c10::Stream numbered(c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, kDevice, id);
+  }
+  static Streams::Mark mark_of(void* event) { return *static_cast<Streams::Mark*>(event); }
+
+  c10::DeviceType type() const override { return kDevice.type(); }
+  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
+  c10::Device getDevice() const override { return kDevice; }
+  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
+  void setDevice(c10::Device) const override {}
+  void uncheckedSetDevice(c10::Device) const noexcept override {}
+  void synchronizeDevice(c10::DeviceIndex) const override { streams.finish_all(); }
+
+  c10::Stream getStream(c10::Device) const override { return numbered(current_stream); }
+  c10::Stream getDefaultStream(c10::Device) const override { return numbered(0); }
+  c10::Stream getNewStream(c10::Device, int) const override { return numbered(streams.add()); }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    return numbered(std::exchange(current_stream, stream.id()));
+  }
+  void synchronizeStream(const c10::Stream& stream) const override { streams.finish(stream.id()); }
+
+  void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
+              c10::EventFlag) const override {
+    destroyEvent(*event, index);
+    *event = new Streams::Mark(streams.end_of(stream.id()));
+  }
+  void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
+    delete static_cast<Streams::Mark*>(event);
+  }
+  void block(void* event, const c10::Stream& stream) const override {
+    if (event) streams.enqueue(stream.id(), [mark = mark_of(event)] { streams.run_to(mark); });
+  }
+  bool queryEvent(void* event) const override {
+    return !event || streams.has_reached(mark_of(event));
+  }
+  void synchronizeEvent(void* event) const override {
+    if (event) streams.run_to(mark_of(event));
+  }
+};
+
+}  // namespace toy

@@ -1,0 +1,108 @@
+"""Offloading and the step inside backward, under DDP and FSDP2."""
+
+import warnings
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch.distributed.checkpoint.state_dict import (
+    get_optimizer_state_dict,
+    set_optimizer_state_dict,
+)
+from torch.distributed.fsdp import fully_shard
+from torch.nn.parallel import DistributedDataParallel
+
+from tests.support.training import SEVEN_BYTES, each_optimizer_in_time
+from torchops_ds._stores import ferry
+from torchops_ds.optim import FusedAdam, _in_backward
+
+from . import training
+from .training import assert_ranks_match, assert_same, loss_at, make_model, make_optimizer, shard
+
+ENGINES = {
+    "ddp": DistributedDataParallel,
+    "ddp with views": lambda model: DistributedDataParallel(model, gradient_as_bucket_view=True),
+    "fsdp2": shard,
+}
+
+
+def train(model, optimizer, inside, part=0, parts=1):
+    """Each step adds to what an earlier pass has left."""
+    for step in range(0, 6, 2):
+        loss_at(model, step, part, parts).backward()
+        loss = loss_at(model, step + 1, part, parts)
+        if inside:
+            with optimizer.step_in_backward():
+                loss.backward()
+        else:
+            loss.backward()
+            optimizer.step()
+            optimizer.zero_grad()
+    return training.snapshot(optimizer)
+
+
+@mock.patch.object(_in_backward, "_BUCKET_BYTES", 100)
+def on_a_rank(engine, kind, inside, **options):
+    model = ENGINES[engine](make_model())
+    optimizer = make_optimizer(kind, model.parameters(), **options)
+    with warnings.catch_warnings(record=True) as said:
+        warnings.simplefilter("always")
+        result = train(model, optimizer, inside, dist.get_rank(), dist.get_world_size())
+    waited = any("as DDP may yet reduce them" in str(each.message) for each in said)
+    assert waited == (inside and engine != "fsdp2")
+    return result
+
+
+def alone(kind, **options):
+    model = make_model()
+    return train(model, make_optimizer(kind, model.parameters(), **options), inside=False)
+
+
+@each_optimizer_in_time
+@pytest.mark.parametrize("engine", ENGINES)
+def test_the_step_inside_backward_uses_the_reduced_gradients(two_ranks, kind, engine):
+    results = two_ranks.run(on_a_rank, engine, kind, True, max_grad_norm=0, cpu_offload=True)
+    assert_same(results, two_ranks.run(on_a_rank, engine, kind, False, max_grad_norm=0))
+    assert_ranks_match(results, alone(kind, max_grad_norm=0), rtol=1e-4)
+
+
+@mock.patch.object(_in_backward, "_BUCKET_BYTES", 1)
+def with_a_layer_used_twice(inside):
+    """Returns whether the last layer's gradient was there when the pass reached the input."""
+    torch.manual_seed(0)
+    first, twice, last = (torch.nn.Linear(6, 6) for _ in range(3))
+    model = torch.nn.Sequential(first, twice, twice, last)
+    for module in (first, twice, last, model):
+        fully_shard(module, mesh=training.world())
+    optimizer, held = make_optimizer(FusedAdam, model.parameters(), max_grad_norm=0), []
+    weight = last.weight
+    first.weight.register_post_accumulate_grad_hook(lambda _: held.append(weight.grad is not None))
+    return train(model, optimizer, inside, dist.get_rank(), 2), held[-1]
+
+
+def test_fsdp2_frees_gradients_on_the_way(two_ranks):
+    (ours, held), (plain, kept) = (two_ranks.run(with_a_layer_used_twice, x)[0] for x in (1, 0))
+    assert_same(ours, plain)
+    assert kept and not held
+
+
+def ferried(kind, **store):
+    """The shards go through the buffers as a device's would, and through a checkpoint."""
+    model = shard(make_model(torch.bfloat16))
+    optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
+    with mock.patch.object(ferry, "_is_away", return_value=True) as asked:
+        training.train(model, optimizer, range(2), dist.get_rank(), 2)
+        optimizer.zero_grad()
+        saved = get_optimizer_state_dict(model, optimizer)
+        optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
+        set_optimizer_state_dict(model, optimizer, saved)
+        training.train(model, optimizer, range(2, 4), dist.get_rank(), 2)
+    assert asked.called == bool(store)
+    tensors = [{"p": param, **optimizer.state[param]} for param in model.parameters()]
+    return [[getattr(x, "_local_tensor", x).detach() for x in each.values()] for each in tensors]
+
+
+@each_optimizer_in_time
+def test_offloading_under_fsdp2_with_clipping(two_ranks, kind):
+    assert_same(two_ranks.run(ferried, kind, cpu_offload=True), two_ranks.run(ferried, kind))

@@ -1,0 +1,42 @@
+"""A store in the host's memory, whose cores update it wherever the parameters are."""
+
+from collections.abc import Iterable, Sequence
+from typing import Any
+
+import torch
+
+from .ferry import Ferry
+from .memory import Need, Part, Store, Task
+from .staged import Rows, StagedStore, joined
+
+
+class HostStore(StagedStore):
+    offloads = True
+
+    def __init__(self, owner: str, budget: int) -> None:
+        super().__init__(owner, budget)
+        self._ferry = Ferry(budget)
+
+    def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        return super().make([need.on_host() for need in needs])
+
+    def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
+        return array.is_cpu
+
+    def run(self, tasks: Sequence[Task]) -> list[Any]:
+        work = [
+            (number, [Part(index, 0, True, *member) for index, member in enumerate(task.members())])
+            for number, task in enumerate(tasks)
+        ]
+        results: Rows = [[] for _ in tasks]
+        self._run_each(tasks, self._ferry.carry(tasks, work), results)
+        return joined(results)
+
+    def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
+        if not self._spoiled:
+            return self
+        self._expect_none_live(saved)
+        return HostStore(self._owner, self.budget)
+
+    def close(self) -> None:
+        self._ferry.close()

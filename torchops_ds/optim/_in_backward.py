@@ -1,0 +1,237 @@
+"""`with optimizer.step_in_backward():`
+
+Note [Waiting is always right]
+Leaving the block steps every parameter that still has a gradient. So wherever a gradient may not be
+final when its hook fires, the parameter gets no hook. That costs memory and no bit, and a
+warning says so.
+"""
+
+import functools
+import inspect
+import threading
+import warnings
+from collections import defaultdict
+from collections.abc import Callable
+from types import TracebackType
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch.overrides import TorchFunctionMode
+
+from .. import _torch_internals as internals
+from .._checks import refuse
+from . import _backward_graph, _batch, _options, _reports, _shards
+
+# A call costs little beside so many bytes of gradients, and they still fit a cache.
+_BUCKET_BYTES = 4 << 20
+
+_BACKWARDS = (torch.Tensor.backward, torch.autograd.backward)
+_SIGNATURES = {function: inspect.signature(function) for function in _BACKWARDS}
+
+
+class _Bucket:
+    def __init__(self) -> None:
+        self.indices: dict[int, list[int]] = defaultdict(list)
+        self.size = 0
+
+
+class _Pass:
+    """Hooks on the parameters that step them, a bucket at a time."""
+
+    def __init__(self, optimizer: Any, owner: str) -> None:
+        self._optimizer, self._owner = optimizer, owner
+        self._firsts = _batch.first_numbers(optimizer.param_groups)
+        self._lock = threading.RLock()  # autograd has a thread for each device
+        self._buckets: dict[Any, _Bucket] = defaultdict(_Bucket)
+        self.arrived: set[int] = set()
+        self.stepped = 0
+        self.outcomes: list[Any] = []
+
+    def run(self, backward: Callable[[], None], chosen: list[tuple[int, list[int]]]) -> None:
+        handles = []
+        try:
+            for number, indices in chosen:
+                params = self._optimizer.param_groups[number]["params"]
+                for index in indices:
+                    hook = functools.partial(self._arrive, number, index)
+                    handles.append(params[index].register_post_accumulate_grad_hook(hook))
+            backward()
+        finally:
+            for handle in handles:
+                handle.remove()
+        for key in list(self._buckets):
+            self._step(self._buckets.pop(key))
+
+    def _arrive(self, number: int, index: int, param: torch.Tensor) -> None:
+        if param.grad is None:
+            return
+        # Only on its own stream is a gradient sure to be there.
+        key = None if param.is_cpu else _stream_or_device(param.device)
+        with self._lock:
+            if (ordinal := self._firsts[number] + index) in self.arrived:
+                raise RuntimeError(
+                    f"{self._owner}: param_groups[{number}]: params[{index}]: expected one "
+                    "gradient, got a second, from a backward pass within this one"
+                )
+            self.arrived.add(ordinal)
+            bucket = self._buckets[key]
+            bucket.indices[number].append(index)
+            # Of the whole DTensor, so that all ranks cut their buckets alike.
+            bucket.size += param.numel() * param.element_size()
+            if bucket.size >= _BUCKET_BYTES:
+                self._step(self._buckets.pop(key))
+
+    @internals.never_traced
+    @torch.no_grad()
+    def _step(self, bucket: _Bucket) -> None:
+        optimizer = self._optimizer
+        chosen = [(number, sorted(indices)) for number, indices in bucket.indices.items()]
+        batches = optimizer._batches(chosen, self._firsts)
+        outcomes = optimizer._check_and_update(batches, {}, tidy=False)
+        for batch in batches:
+            self.stepped += len(batch.owners)
+            batch.grads = []
+            for param in batch.owners:
+                param.grad = None
+        self.outcomes += [outcome for outcome in outcomes if outcome[1] is not None]
+
+
+def _stream_or_device(device: torch.device) -> Any:
+    has_streams = device.type == getattr(torch.accelerator.current_accelerator(), "type", None)
+    return torch.accelerator.current_stream(device) if has_streams else device
+
+
+class _BackwardWatch(TorchFunctionMode):
+    """Sees a backward pass before it starts, which no hook does."""
+
+    def __init__(self, run: Callable[..., None]) -> None:
+        super().__init__()
+        self._run = run
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        if func is torch.Tensor.backward or func is torch.autograd.backward:
+            return self._run(func, args, kwargs or {})
+        return func(*args, **(kwargs or {}))
+
+
+class StepInBackward:
+    def __init__(self, optimizer: Any) -> None:
+        self._optimizer, self._owner = optimizer, f"{optimizer._name}.step_in_backward"
+        self._pass: _Pass | None = None
+
+    @internals.never_traced
+    def __enter__(self) -> None:
+        optimizer = self._optimizer
+        with optimizer._lock:
+            if optimizer._in_backward:
+                raise RuntimeError(f"{self._owner}: expected one block at a time, got a second")
+            self._expect_no_clipping()
+            optimizer._in_backward, self._pass = True, None
+        self._watch = _BackwardWatch(self._backward).__enter__()
+
+    @internals.never_traced
+    def __exit__(
+        self,
+        kind: type[BaseException] | None,
+        error: BaseException | None,
+        traceback: TracebackType | None,
+    ) -> None:
+        optimizer, done = self._optimizer, self._pass
+        optimizer._in_backward, self._pass = False, None
+        self._watch.__exit__(kind, error, traceback)
+        del self._watch  # a cycle would keep the optimizer until the next collection
+        if error is not None:
+            if done is not None and done.stepped:
+                self._warn(
+                    f"an exception left the block after {done.stepped} parameters had taken the "
+                    "step. The others have not, and keep what gradients they have"
+                )
+            return
+        reports = optimizer._reports.of_params
+        if reports is not None:
+            reports.fill_(_reports.NOT_STEPPED)
+        optimizer.step()
+        optimizer.zero_grad(set_to_none=True)
+        if done is not None:
+            _reports.write(optimizer._reports.of_params, done.outcomes, anew=False)
+
+    @internals.never_traced
+    def _backward(self, function: Any, args: Any, kwargs: Any) -> None:
+        if self._pass is not None and self._pass.arrived:
+            raise RuntimeError(
+                f"{self._owner}: expected one backward pass, got a second after the weights have "
+                "moved. Run all but the last before the block."
+            )
+        given = _SIGNATURES[function].bind(*args, **kwargs).arguments
+        chosen = self._choose(given)
+        self._check(chosen)
+        self._pass = _Pass(self._optimizer, self._owner)
+        self._pass.run(lambda: function(*args, **kwargs), chosen)
+
+    def _choose(self, given: dict[str, Any]) -> list[tuple[int, list[int]]]:
+        """The parameters that may step early. See Note [Waiting is always right]."""
+        optimizer = self._optimizer
+        if reason := self._reason_to_wait(given):
+            self._warn(f"all gradients are kept until the block ends, as {reason}")
+            return []
+        trained = list(optimizer._trained())
+        if not (dist.is_available() and dist.is_initialized()):
+            return trained
+        sharded = [
+            (number, [i for i in indices if _shards.is_sharded(group["params"][i])])
+            for group, (number, indices) in zip(optimizer.param_groups, trained, strict=True)
+        ]
+        if sharded != trained:
+            self._warn(
+                "the gradients of plain tensors are kept until the block ends, as DDP may yet "
+                "reduce them (those of fully_shard are freed)"
+            )
+        return sharded
+
+    def _reason_to_wait(self, given: dict[str, Any]) -> str | None:
+        """Refuses a scaled loss, which waiting would not help."""
+        nodes = _backward_graph.nodes_behind(next(iter(given.values())))
+        if _backward_graph.has_scaled_loss(self._optimizer, nodes):
+            expected = "no GradScaler (it needs all gradients to decide on a step)"
+            refuse(self._owner, "loss", expected, "a scaled one")
+        if given.get("retain_graph") or given.get("create_graph"):
+            return "a retained graph needs the weights as they are"
+        if name := _backward_graph.reentrant_function(nodes):
+            return f"{name} may add to any of them (checkpoint with use_reentrant=False)"
+        if internals.has_step_pre_hooks(self._optimizer):
+            return "the optimizer's step pre-hooks may read them"
+        if internals.is_autograd_compiled():
+            return "compiled autograd may read a weight after its hook"
+        return None
+
+    @torch.no_grad()
+    def _check(self, chosen: list[tuple[int, list[int]]]) -> None:
+        """All that a step would refuse, but for the gradients."""
+        optimizer, name = self._optimizer, self._optimizer._name
+        with optimizer._lock:
+            self._expect_no_clipping()
+            optimizer._check_groups()
+            optimizer._tidy()
+            known, params = [], []
+            for number, indices in chosen:
+                group = optimizer.param_groups[number]
+                for index in indices:
+                    params.append(param := group["params"][index])
+                    if not optimizer.state.get(param):
+                        _options.check_param(name, optimizer._family, group, index, param)
+                known.append(
+                    (number, [i for i in indices if optimizer.state.get(group["params"][i])])
+                )
+            _batch.expect_apart(self._owner, [*map(_shards.local, params)])
+            batches = optimizer._batches(known, _batch.first_numbers(optimizer.param_groups), False)
+            optimizer._gather_state(batches, check_all=True)
+
+    def _expect_no_clipping(self) -> None:
+        for group in self._optimizer.param_groups:
+            if limit := _options.max_grad_norm(group):
+                expected = "0 or None (a global norm needs all gradients first)"
+                refuse(self._owner, "max_grad_norm", expected, limit)
+
+    def _warn(self, text: str) -> None:
+        warnings.warn(f"{self._owner}: {text}", RuntimeWarning, stacklevel=1)
