@@ -50,6 +50,15 @@ def describe(tensor: torch.Tensor, storages: dict[int, int] | None = None) -> _C
     return _C.Described(sizes, strides, *kind, address, readable, held, offset)
 
 
+def expect_same_shapes(
+    op: str, params: Sequence[torch.Tensor], grads: Sequence[torch.Tensor]
+) -> None:
+    """Dynamo gives gradients symbolic sizes, and can guard them only once they are tied down."""
+    for param, grad in zip(params, grads, strict=False):
+        if param.shape != grad.shape:
+            refuse(op, "grads", f"shape {param.shape} (like params)", grad.shape)
+
+
 class Call:
     """The arguments of an op, checked, under the names that they have in its rule's own op."""
 
@@ -73,10 +82,7 @@ class Call:
             for name, meaning in self.op.meanings.items()
         }
         grads = self.tensors("grads")
-        # Dynamo gives gradients symbolic sizes, and can guard them only once they are tied down.
-        for param, grad in zip(self.tensors("params"), grads, strict=False):
-            if param.shape != grad.shape:
-                refuse(op, "grads", f"shape {param.shape} (like params)", grad.shape)
+        expect_same_shapes(op, self.tensors("params"), grads)
         self.count = len(grads)
         self.device = grads[0].device if grads else torch.device("cpu")
         wide = any(grad.dtype == torch.float64 for grad in grads)

@@ -8,6 +8,7 @@ import torch
 
 from . import _C, _cuda, _library
 from ._checks import refuse
+from ._muon import op as muon
 from ._rules import OPS, PACKED_OPS
 from .meta.optimizers import fake_kernel
 from .meta.swap import FAKES
@@ -46,10 +47,13 @@ def _register_host_op(schema: str, kernel: Callable[..., None], fake: Callable[.
 
 def register_ops() -> None:
     _register_optimizer_ops()
+    for op in _library.define(muon.SCHEMAS):
+        _library.register_fake(op, partial(muon.fake_kernel, op))
+        _library.register_on_every_device(op, partial(muon.kernel, op))
     for schema, fake in zip(_C.swap_schemas(), FAKES, strict=True):
         op = _register_host_op(schema, getattr(swap_kernels, fake.__name__), fake)
         # Torch's own handling of these bits would copy the whole tensor, and write the copy back.
         for key in ("Conjugate", "Negative"):
             _library.register(op, key, torch.library.fallthrough_kernel)
-    _register_host_op(_stored_step.SCHEMA, _stored_step._stored_step_, lambda *_, **__: None)
+    _register_host_op(_stored_step.SCHEMA, _stored_step._stored_step_, _stored_step.fake)
     _register_host_op(_skips.SCHEMA, _skips._watch_skips_, lambda *_: None)

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 from typing import Any, NamedTuple
 
 from . import _C
-from ._checks import Range
+from ._checks import ANY, Range
 
 
 class Input(NamedTuple):
@@ -20,7 +20,14 @@ class Input(NamedTuple):
     position: int | None
     at_most: str | None
 
+    @staticmethod
+    def verbatim(name: str) -> "Input":
+        """One that is no number, or is checked by its op alone."""
+        return Input(name, "verbatim", ANY, 0, name, name, None, None)
+
     def read(self, group: Mapping[str, Any]) -> Any:
+        if not self.key:  # its class does not offer it
+            return self.preset
         return group[self.key] if self.position is None else group[self.key][self.position]
 
 
@@ -61,7 +68,10 @@ OPS = {
 }
 PACKED_OPS = [name for name, op in OPS.items() if "layout" in op.meanings]
 """They have native kernels only."""
+MUON_OP = "fused_muon_"
+"""It is made of others, in torchops_ds/_muon."""
 TWINS = {name: twin for name in OPS if (twin := f"_encoded_{name.removeprefix('_')}") in OPS}
+TWINS[MUON_OP] = f"_encoded_{MUON_OP}"
 """For each op of a rule, the one that also takes 8-bit state and extra bits."""
 COMPUTING_OPS = [
     name for name, op in OPS.items() if op.action != "check" and name not in PACKED_OPS

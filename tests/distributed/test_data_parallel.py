@@ -8,7 +8,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.training import OPTIMIZERS, each_optimizer_in_time
-from torchops_ds.optim import FusedAdam, FusedLamb
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedMuon
 
 from . import training
 from .training import assert_ranks_match, make_model, make_optimizer, shard, train
@@ -115,9 +115,9 @@ def test_fsdp2_over_tensor_parallelism(four_ranks, kind):
     assert_ranks_match(four_ranks.run(fsdp_over_tensor_parallelism, kind), expected, rtol=1e-4)
 
 
-def compiled_fsdp(kind, backend):
+def compiled_fsdp(kind, backend, **options):
     model = shard(make_model())
-    optimizer = make_optimizer(kind, model.parameters())
+    optimizer = make_optimizer(kind, model.parameters(), **options)
     torch.compiler.reset()
     optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend=backend)
     return train(model, optimizer, STEPS, dist.get_rank(), 2)
@@ -134,10 +134,15 @@ def test_a_compiled_step_under_fsdp2(two_ranks, kind, backend):
     assert_ranks_match(two_ranks.run(compiled_fsdp, kind, backend), alone(kind), rtol=1e-4)
 
 
+def test_so_with_state_on_the_host(two_ranks):
+    results = two_ranks.run(compiled_fsdp, FusedAdam, "aot_eager", cpu_offload=True)
+    assert_ranks_match(results, alone(FusedAdam), rtol=1e-4)
+
+
 def fsdp1(use_orig_params):
     options = {"device_id": torch.device("cpu"), "use_orig_params": use_orig_params}
     model = FullyShardedDataParallel(make_model(), **options)
-    for kind, max_grad_norm in ((FusedAdam, 1), (FusedLamb, 0)):
+    for kind, max_grad_norm in ((FusedAdam, 1), (FusedLamb, 0), (FusedMuon, 0)):
         with pytest.raises(ValueError, match="got a parameter of FullyShardedDataParallel"):
             kind(model.parameters(), max_grad_norm=max_grad_norm)
     train(model, FusedAdam(model.parameters()), STEPS, dist.get_rank(), 2)

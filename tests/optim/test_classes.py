@@ -43,11 +43,12 @@ from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedSGD
 )
 def test_each_group_follows_the_reference(back_end, make, options):
     optimizer = build(make, "float32", back_end, **options)
-    params, rule = params_of(optimizer), rule_of(optimizer)
+    params = params_of(optimizer)
+    rules = [rule_of(optimizer, param) for param in params]
     settings = [
-        Hyperparameters(**{each.name: each.read(group) for each in rule.inputs})
+        Hyperparameters(**{each.name: each.read(group) for each in rule_of(optimizer, p).inputs})
         for group in optimizer.param_groups
-        for _ in group["params"]
+        for p in group["params"]
     ]
     assert {**vars(settings[0]), **options} == vars(settings[0])
     assert [(h.lr, h.weight_decay) for h in settings[1:3]] == [(0.01, 0.1), (0.03, 0)]
@@ -56,9 +57,9 @@ def test_each_group_follows_the_reference(back_end, make, options):
         train(optimizer, [step])
         results = [
             follow(rule, old[0], exact(param.grad), old[1], step, setting)
-            for old, param, setting in zip(results, params, settings, strict=True)
+            for rule, old, param, setting in zip(rules, results, params, settings, strict=True)
         ]
-    for param, result in zip(params, results, strict=True):
+    for rule, param, result in zip(rules, params, results, strict=True):
         ours = [exact(param), [exact(optimizer.state[param][name]) for name in rule.states]]
         torch.testing.assert_close(ours, result[:2], rtol=1e-5, atol=1e-6)
     if make is FusedLamb:
@@ -172,7 +173,7 @@ def test_replaced_data_and_state_are_followed(device, make):
     ours, theirs = (train(build(make, "float32", device), [0]) for _ in range(2))
     for optimizer, replace in ((ours, True), (theirs, False)):
         first, second = params_of(optimizer)[:2]
-        name = rule_of(optimizer).states[0]
+        name = rule_of(optimizer, second).states[0]
         if replace:
             first.data = first.data * 2
             optimizer.state[second][name] = torch.zeros_like(second)

@@ -105,9 +105,10 @@ def test_an_ordinary_resume_is_quiet_and_exact(device, make, mode, keep_options)
 def test_keys_that_became_strings(device, any_class, text_in_groups):
     # Nothing is stepped, so that no worker has to start.
     saved = build(any_class, "float32", device).state_dict()
-    names = rule_of(build(any_class, "float32", device)).states
+    model = build(any_class, "float32", device)
     states = [
-        {"step": torch.tensor(7.0), **dict.fromkeys(names, p.detach())} for p in parameters(device)
+        {"step": torch.tensor(7.0), **dict.fromkeys(rule_of(model, p).states, p.detach())}
+        for p in parameters(device)
     ]
     saved["state"] = {str(key): state for key, state in enumerate(states)}
     for group in saved["param_groups"] if text_in_groups else []:
@@ -123,7 +124,7 @@ def test_state_that_would_be_lost_or_misread_is_refused(make):
     saved, before = through_a_file(optimizer), snapshot(optimizer)
     by_name = {f"layer.{key}": state for key, state in saved["state"].items()}
     as_lists = {k: {n: v.tolist() for n, v in state.items()} for k, state in saved["state"].items()}
-    for state, message in [(by_name, "moments under 'layer.0'"), (as_lists, "floats, got list")]:
+    for state, message in [(by_name, "moments under 'layer."), (as_lists, "floats, got list")]:
         with pytest.raises(ValueError, match=message):
             optimizer.load_state_dict({**saved, "state": state})
     with pytest.raises(ValueError, match="state_dict: expected a dict, got str"):

@@ -9,6 +9,7 @@ import torch
 from torchops_ds import _library
 from torchops_ds._conformance import reference
 from torchops_ds._conformance.reference import Hyperparameters
+from torchops_ds._muon.op import FIRST_PASS
 from torchops_ds._rules import OPS, TWINS
 from torchops_ds._torch_internals import INDUCTOR_MISPLACES_VIEWS
 
@@ -21,7 +22,7 @@ PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0
 ENTRIES = {
     name: op.rule
     for name, op in OPS.items()
-    if op.action == "step" and op.rule.op and name not in TWINS.values()
+    if op.action == "step" and op.rule.op and name not in (*TWINS.values(), FIRST_PASS.op)
 }
 """Each op that takes a step forward, and its rule."""
 FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]

@@ -21,8 +21,14 @@ class MomentumSGD(optim.FusedSGD):
         super().__init__(params, *arguments, **{"momentum": 0.8, **options})
 
 
+class Muon(optim.FusedMuon):
+    def __init__(self, params, *arguments, **options):
+        super().__init__(params, *arguments, **{"weight_decay": 0.0, **options})
+
+
 CLASSES = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
-OPTIMIZERS = [*(make for make in CLASSES if make is not optim.FusedSGD), Amsgrad, MomentumSGD]
+OPTIMIZERS = [make for make in CLASSES if make not in (optim.FusedSGD, optim.FusedMuon)]
+OPTIMIZERS += [Amsgrad, MomentumSGD, Muon]
 """One for each rule that keeps state."""
 
 
@@ -30,7 +36,7 @@ def torchs_class(make):
     """The one with the same formula, and its options for that; None if torch has none."""
     name = next(kind for kind in make.__mro__ if kind in CLASSES).__name__.removeprefix("Fused")
     theirs = getattr(torch.optim, "AdamW" if name == "Adam" else name, None)
-    if theirs is None:
+    if theirs is None or name == "Muon":  # torch's takes matrices alone
         return None
     keywords, defaults = inspect.signature(theirs).parameters, make([torch.ones(1)]).defaults
     return functools.partial(theirs, **{k: v for k, v in defaults.items() if k in keywords})
@@ -89,9 +95,10 @@ def build(make, mode, device, **options):
     return make(two_groups(parameters(device, dtype)), lr=0.01, **{**mode_options, **options})
 
 
-def rule_of(optimizer):
-    """That of the first parameter."""
-    return optimizer._family.rule_of(optimizer.param_groups[0], params_of(optimizer)[0])
+def rule_of(optimizer, param=None):
+    """By default, that of the first parameter."""
+    param = params_of(optimizer)[0] if param is None else param
+    return optimizer._family.rule_of(optimizer.param_groups[0], param)
 
 
 def accepted(make, **options):

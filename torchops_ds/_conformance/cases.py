@@ -62,6 +62,9 @@ class Case(Hyperparameters):
         fields = dataclasses.fields(self)
         return {field.name for field in fields if getattr(self, field.name) != field.default}
 
+    def is_skipped(self) -> bool:
+        return bool(self.found_inf or (self.clipping and not math.isfinite(self.clipping[0])))
+
     def all_dtypes(self) -> set[torch.dtype]:
         return {*itertools.chain(*self.dtypes), self.copy_dtype or float32}
 

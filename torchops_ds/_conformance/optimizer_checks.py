@@ -27,7 +27,7 @@ _NEEDS = {
 }
 
 
-def _applies(op: str, case: Case) -> bool:
+def applies(op: str, case: Case) -> bool:
     if op == "adam_rollback":
         stored = {dtype for mix in case.dtypes for dtype in (mix.param, mix.state)}
         erases = case.nan_gradient or not (case.beta1 and case.beta2)
@@ -37,7 +37,7 @@ def _applies(op: str, case: Case) -> bool:
     return needed <= arguments.meanings(op) and bool(case.shapes or arguments.takes_lists(op))
 
 
-def _samples(op: str, case: Case, device: torch.device) -> list[Sample]:
+def samples_for(op: str, case: Case, device: torch.device) -> list[Sample]:
     own_counts, rule = "steps" in arguments.meanings(op), OPS[op].rule
     return [
         Sample(case, index, case.step + index % 3 * own_counts, device, rule.states if rule else ())
@@ -63,10 +63,10 @@ def _expect_result(
 
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
-    skipped = case.found_inf or (case.clipping and not math.isfinite(case.clipping[0]))
+    skipped = case.is_skipped()
     rule, halfway = OPS[op].rule, OPS[op].action == "measure"
     idle = [0.0, 0.0] if halfway else 1.0
-    for samples in _calls(op, _samples(op, case, device)):
+    for samples in _calls(op, samples_for(op, case, device)):
         given = arguments.for_case(op, case, samples, device)
         result = _library.overload(op)(**given)
         expected = [idle if skipped else expectations.expect_step(OPS[op], s) for s in samples]
@@ -81,7 +81,7 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
 
 
 def _check_norm(op: str, case: Case, device: torch.device) -> None:
-    samples = _samples(op, case, device)
+    samples = samples_for(op, case, device)
     result = _library.overload(op)(**arguments.for_case(op, case, samples, device))
     expected = torch.tensor(reference.norm(map(Sample.grad, samples)), dtype=torch.float64)
     _expect_result(result, expected, arguments.norm_dtype(samples), samples)
@@ -90,7 +90,7 @@ def _check_norm(op: str, case: Case, device: torch.device) -> None:
 
 
 def _check_rollback(op: str, case: Case, device: torch.device) -> None:
-    for sample in _samples(op, case, device):
+    for sample in samples_for(op, case, device):
         earlier = expectations.step_for_rollback(sample)
         _library.overload(op)(**arguments.for_case(op, case, [sample], device))
         sample.expect("param", earlier.param)
@@ -112,7 +112,7 @@ def _last(spoil: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Any], Any]
     return lambda x: [*x[:-1], spoil(x[-1])] if isinstance(x, list) else spoil(x)
 
 
-def _faults(op: str, device: torch.device) -> dict[str, Fault]:
+def faults_of(op: str, device: torch.device) -> dict[str, Fault]:
     rule = OPS[op].rule
     written = f"{rule.states[-1]}s" if rule and rule.states else "params"
     faults: dict[str, Fault] = {
@@ -136,7 +136,7 @@ def _faults(op: str, device: torch.device) -> dict[str, Fault]:
 
 def _check_refusal(op: str, name: str, spoil: Callable[[Any], Any], device: torch.device) -> None:
     case = Case(shapes=[(33,)] * 3)
-    samples = _calls(op, _samples(op, case, device))[0]
+    samples = _calls(op, samples_for(op, case, device))[0]
     given = arguments.for_case(op, case, samples, device)
     given[name] = spoil(given[name])
     # TORCH_CHECK, which a vendor is likely to use, raises the second.
@@ -146,7 +146,7 @@ def _check_refusal(op: str, name: str, spoil: Callable[[Any], Any], device: torc
 
 
 def _opcheck(op: str, case: Case, device: torch.device) -> None:
-    samples = _calls(op, _samples(op, case, device))[0]
+    samples = _calls(op, samples_for(op, case, device))[0]
     given: Arguments = arguments.for_case(op, case, samples, device)
     torch.library.opcheck(_library.overload(op), (), given)
 
@@ -156,13 +156,13 @@ def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[
     check = {"grad_norm": _check_norm, "adam_rollback": _check_rollback}.get(op, _check_step)
     is_twin = op in TWINS.values()
     for topic, name, case in encoded_cases() if is_twin else all_cases(OPS[op].rule):
-        if _applies(op, case) and case.all_dtypes() <= dtypes:
+        if applies(op, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(check, op, case, device))
     carriers = {meaning: name for name, meaning in OPS[op].meanings.items()}
-    for name, (meaning, spoil) in _faults(op, device).items():
+    for name, (meaning, spoil) in faults_of(op, device).items():
         if carrier := carriers.get(meaning):
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
     richest = ENCODED if is_twin else EVERYTHING
-    richest = richest if _applies(op, richest) and torch.bfloat16 in dtypes else Case()
+    richest = richest if applies(op, richest) and torch.bfloat16 in dtypes else Case()
     case = dataclasses.replace(richest, shapes=[(5, 7), (3,)])
     yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))

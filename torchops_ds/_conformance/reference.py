@@ -30,6 +30,9 @@ class Hyperparameters:
     dampening: float = 0.3
     nesterov: bool = False
     lr_decay: float = 0.2
+    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_steps: int = 5
+    adjust_lr_fn: str | None = None
 
     def corrections(self, step: float) -> tuple[float, float]:
         return (1 - self.beta1**step, 1 - self.beta2**step) if self.bias_correction else (1, 1)
@@ -114,6 +117,31 @@ def adagrad(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameter
     g = g + h.weight_decay * p
     total = states[0] + g**2
     return Result(p - h.lr / (1 + (step - 1) * h.lr_decay) * g / (total.sqrt() + h.eps), [total])
+
+
+def muon_direction(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    b = h.momentum * states[0] + (1 - h.momentum) * g
+    return Result(h.momentum * b + (1 - h.momentum) * g if h.nesterov else b, [b])
+
+
+def orthogonalized(matrix: Tensor, h: Hyperparameters) -> Tensor:
+    """The iteration is a polynomial in the singular values, and here it is taken as one."""
+    left, values, right = torch.linalg.svd(matrix, full_matrices=False)
+    values, (a, b, c) = values / max(norm([matrix]), h.eps), h.ns_coefficients
+    for _ in range(h.ns_steps):
+        values = a * values + b * values**3 + c * values**5
+    return left * values @ right
+
+
+def muon(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    direction, states, *_ = muon_direction(p, g, states, step, h)
+    if not p.numel() or direction.isnan().any():
+        return Result(p * math.nan, states)
+    rows, columns = p.flatten(1).shape
+    squared = {"match_rms_adamw": 0.04 * max(rows, columns), "spectral_unclamped": rows / columns}
+    factor = math.sqrt(squared.get(h.adjust_lr_fn or "original", max(1, rows / columns)))
+    update = orthogonalized(direction.flatten(1), h).reshape(p.shape)
+    return Result(p * (1 - h.lr * h.weight_decay) - h.lr * factor * update, states)
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

@@ -4,10 +4,10 @@ import torch
 
 from .._checks import FLOAT_DTYPES
 from .._rules import COMPUTING_OPS
-from . import optimizer_checks, swap_checks
+from . import muon_checks, optimizer_checks, swap_checks
 from .check import Check
 
-OPS = [*COMPUTING_OPS, *swap_checks.OPS]
+OPS = [*COMPUTING_OPS, *muon_checks.OPS, *swap_checks.OPS]
 
 
 def supported_dtypes(device: torch.device) -> set[torch.dtype]:
@@ -23,5 +23,5 @@ def supported_dtypes(device: torch.device) -> set[torch.dtype]:
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> list[Check]:
-    family = swap_checks if op in swap_checks.OPS else optimizer_checks
+    family = next((each for each in (muon_checks, swap_checks) if op in each.OPS), optimizer_checks)
     return list(family.checks(op, device, dtypes))

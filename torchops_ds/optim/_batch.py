@@ -1,6 +1,7 @@
 """The tensors of one op call. Dynamo traces this code, and eager mode runs it on every step, over
 thousands of tensors: hence the plain lists and comprehensions."""
 
+import copy
 import itertools
 from collections.abc import Sequence
 from typing import Any
@@ -138,6 +139,22 @@ class Batch:
                 )
                 for index, param in zip(self.indices, self.owners, strict=True)
             ]
+
+    def part(self, rule: Rule, positions: list[int]) -> "Batch":
+        """Some members of a gathered batch with one state, for a pass of another rule."""
+
+        def of(every: Any) -> Any:
+            return every and [every[position] for position in positions]
+
+        part = copy.copy(self)
+        part.rule, part.states = rule, [of(each) for each in self.states]
+        for name in ("indices", "owners", "params", "grads", "steps", "scales", "rounding_keys"):
+            setattr(part, name, of(getattr(self, name)))
+        if self.masters:
+            masters = iter(self.masters)
+            every = [next(masters) if p.dtype in NARROW_DTYPES else None for p in self.owners]
+            part.masters = [master for master in of(every) if master is not None] or None
+        return part
 
     def check(self, gate: torch.Tensor, host_state: bool) -> None:
         """Raise what the op would, and change nothing. There need be no gradients yet."""

@@ -73,8 +73,8 @@ def read(
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
         groups.append({**group, "params": ours["params"], "format_version": FORMAT_VERSION})
         states.append(found)
-    first = {family.states[0], family.states[0] + CODES}
-    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and first & v.keys()]
+    arrays = {name + suffix for name in family.states for suffix in ("", CODES)}
+    strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and arrays & v.keys()]
     if strays and not any(states):
         expected = "the keys that the groups list under 'params'"
         refuse(owner, "state_dict['state']", expected, f"moments under {strays[0]!r}")
@@ -152,7 +152,7 @@ def _group_states(
             # Torch's SGD may keep None for a state that has not begun.
             state = {k: v for k, v in state.items() if v is not None or k not in family.states}
             where = f"state_dict['state'][{key!r}]"
-            _check_state(owner, where, state, param, family)
+            _check_state(owner, where, state, param, family, family.states_to_load(group, param))
             states[param] = {**state, "step": float(state["step"])}
             for name in state.keys() & _encoding.names_of(family.states):
                 states[param][name] = _shards.split_like(param, state[name])
@@ -174,14 +174,13 @@ def _group_states(
     return states
 
 
-def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
+def _check_state(
+    owner: str, name: str, state: State, param: torch.Tensor, family: Family, needed: Sequence[str]
+) -> None:
     present = [str(key).removesuffix(CODES) for key, value in state.items() if value is not None]
-    needed = ["step", *family.needed_states]
     foreign = _STATES_OF_ALL_RULES - set(family.states)
-    if not set(needed) <= set(present) or foreign & set(present):
-        refuse(
-            owner, name, f"the keys {['step', *(family.needed_states or family.states)]}", present
-        )
+    if not {"step", *needed} <= set(present) or foreign & set(present):
+        refuse(owner, name, f"the keys {['step', *(needed or family.states)]}", present)
     if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
         refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
     integers = {each + CODES: _encoding.code_dtype(each) for each in family.states}

@@ -6,14 +6,24 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._checks import NON_NEGATIVE, refuse
-from .._rules import Rule
+from .._muon import op as muon
+from .._muon.iteration import Iteration
+from .._rules import Input, Rule
 from ..swap._arguments import PathArgument, encoded_path
 from ._driver import FusedOptimizer
 from ._family import Family
 from ._options import check_number, switch
 from ._values import Group
 
-__all__ = ["FusedAdagrad", "FusedAdam", "FusedLamb", "FusedLion", "FusedSGD", "SwappedAdam"]
+__all__ = [
+    "FusedAdagrad",
+    "FusedAdam",
+    "FusedLamb",
+    "FusedLion",
+    "FusedMuon",
+    "FusedSGD",
+    "SwappedAdam",
+]
 
 Scalar = float | torch.Tensor
 
@@ -274,3 +284,88 @@ class FusedAdagrad(FusedOptimizer):
         with self._lock:
             self._create_all_state()
             return super().state_dict()
+
+
+class _MuonFamily(Family):
+    has_counts = False
+    exchanges_shards = True
+
+    def __init__(self) -> None:
+        super().__init__("adam")
+        adam = self.rules[0]
+        self.rules = [adam._replace(inputs=tuple(map(self._of_adamw, adam.inputs))), muon.RULE]
+        self.inputs = (*self.rules[0].inputs, *muon.RULE.inputs)
+        self.states = (*muon.RULE.states, *adam.states)
+
+    @staticmethod
+    def _of_adamw(declared: Input) -> Input:
+        if declared.name == "eps":
+            return declared._replace(key="adam_eps", label="adam_eps")
+        return declared._replace(key="") if declared.kind == "flag" else declared
+
+    def rule_of(self, group: Group, param: torch.Tensor) -> Rule:
+        wanted = group.get("use_muon")
+        return self.rules[1] if (wanted is None or wanted) and param.dim() >= 2 else self.rules[0]
+
+    def states_to_load(self, group: Group, param: torch.Tensor) -> tuple[str, ...]:
+        return self.rule_of(group, param).states
+
+    def split(self, group: Group, indices: list[int]) -> list[tuple[Rule, list[int]]]:
+        shares = [
+            (rule, [i for i in indices if self.rule_of(group, group["params"][i]).op == rule.op])
+            for rule in self.rules
+        ]
+        return [share for share in shares if share[1]]
+
+    def common_rule(self, groups: list[Group]) -> None:
+        return None
+
+    def check(self, owner: str, group: Group) -> None:
+        Iteration.read(owner, group)
+        if group.get("use_muon") is not None:
+            switch(owner, "use_muon", group["use_muon"])
+
+
+class FusedMuon(FusedOptimizer):
+    """Muon for the matrices of a model, and AdamW for the rest. For a matrix::
+
+        b = momentum * b + (1 - momentum) * g
+        x = momentum * b + (1 - momentum) * g if nesterov else b
+        x /= max(norm(x), eps)
+        ns_steps times: x = a1 * x + (a2 * x @ x.T + a3 * x @ x.T @ x @ x.T) @ x
+        p -= lr * (weight_decay * p + factor * x)
+
+    `a1` to `a3` are `ns_coefficients`, and `adjust_lr_fn` chooses the factor as in torch. A
+    convolution's kernel is a matrix with a row for each output channel. Tensors of fewer than 2
+    dimensions, and groups with `use_muon=False`, get AdamW with `betas` and `adam_eps`.
+
+    >>> p = torch.nn.Parameter(torch.ones(1, 2))
+    >>> optimizer = FusedMuon([p], lr=0.1, weight_decay=0)
+    >>> p.grad = torch.tensor([[3.0, -4.0]])
+    >>> optimizer.step()
+    >>> p.detach()
+    tensor([[0.9582, 1.0557]])
+    """
+
+    _family = _MuonFamily()
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        weight_decay: Scalar = 0.1,
+        momentum: Scalar = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        adam_eps: Scalar = 1e-8,
+        **options: Any,
+    ) -> None:
+        defaults: Group = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
+        defaults.update(nesterov=nesterov, ns_coefficients=ns_coefficients, eps=eps)
+        defaults.update(ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)

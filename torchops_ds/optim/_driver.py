@@ -304,6 +304,11 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         self._locks, self._store, self._lent_scales = {}, Store(), LentScales()
         self._packer, self._graph_inputs = Packer(self._family), GraphInputs(self)
         self._reports = Reports(self._name, self._family.takes_sums, skipped)
+        if self._family.exchanges_shards:
+            self._issue_token()
+
+    def _issue_token(self) -> None:
+        self._token, _ = _stored_step.links.issue(_stored_step.Link(weakref.proxy(self)))
 
     def _settle(self) -> None:
         """Raise unless the state is whole, and belongs to the weights as they are."""
@@ -312,7 +317,7 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
     @lasting_tensors()
     def _offload(self, budget: int) -> None:
         self._store = HostStore(self._name, budget)
-        self._token, _ = _stored_step.links.issue(_stored_step.Link(weakref.proxy(self)))
+        self._issue_token()
         _states.adopt(self._store, self._family, self._groups_by_param(), self.state)
 
     @lasting_tensors()

@@ -11,6 +11,8 @@ class Family:
 
     has_counts = True
     """False if torch's class keeps none. A count then starts with the rule's first state."""
+    exchanges_shards = False
+    """If so, a graph does not see into the step of DTensors."""
 
     def __init__(self, *names: str) -> None:
         self.rules = [RULES[name] for name in names]
@@ -23,6 +25,10 @@ class Family:
 
     def rule_of_group(self, group: Group) -> Rule:
         return self.rules[0]
+
+    def states_to_load(self, group: Group, param: torch.Tensor) -> tuple[str, ...]:
+        """Those that a checkpoint's state must have."""
+        return self.needed_states
 
     def split(self, group: Group, indices: list[int]) -> list[tuple[Rule, list[int]]]:
         """Sort the indices of a group's parameters by rule."""

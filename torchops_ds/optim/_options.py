@@ -69,13 +69,14 @@ def check_hyperparameters(owner: str, family: Family, group: Group, ranges: bool
     check_number(
         owner, "max_grad_norm", max_grad_norm(group), checks.BOUND if ranges else checks.ANY
     )
+    family.check(owner, group)
     for declared in family.inputs:
         if declared.position == 0:
             pair = group[declared.key]
             pair = pair if type(pair) is tuple else plain(pair)
             if not isinstance(pair, tuple | list) or len(pair) != 2:
                 refuse(owner, declared.key, "two numbers", repr(pair))
-        if declared.kind != "flag":
+        if declared.kind in ("scalar", "number"):
             value = declared.read(group)
             check_number(owner, declared.label, value, declared.valid if ranges else checks.ANY)
             if ranges and declared.at_most and value > (bound := group[declared.at_most]):
@@ -101,7 +102,6 @@ def check_group(
     for name in (*_SWITCHES, *(each.key for each in family.inputs if each.kind == "flag")):
         switch(owner, name, group.get(name, False))
     check_hyperparameters(owner, family, group, ranges)
-    family.check(owner, group)
     _encoding.check_group(owner, group)
     for index, param in enumerate(params):
         if param.requires_grad:
@@ -113,4 +113,5 @@ def check_param(owner: str, family: Family, group: Group, index: int, param: tor
     if param.layout != torch.strided:
         refuse(owner, name, "a dense tensor", str(param.layout).removeprefix("torch."))
     _encoding.check_param(owner, group, name, param)
-    _shards.check_param(owner, name, param, max_grad_norm(group) > 0 or family.takes_sums)
+    needs_whole = max_grad_norm(group) > 0 or family.takes_sums or family.exchanges_shards
+    _shards.check_param(owner, name, param, needs_whole)

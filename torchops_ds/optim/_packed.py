@@ -11,8 +11,8 @@ from .._rules import Rule
 from .._stores.memory import Store
 from ._batch import as_scalar, controls_on
 from ._family import Family
+from ._op_call import Controls
 from ._reports import NOT_STEPPED
-from ._update import Controls
 from ._values import Group
 
 _gatherer = functools.cache(_C.Gatherer)

@@ -23,11 +23,11 @@ def spread_like(param: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     return internals.dtensor_like(param, part) if is_sharded(param) else part
 
 
-def check_param(owner: str, name: str, param: Any, takes_norms: bool) -> None:
+def check_param(owner: str, name: str, param: Any, needs_whole: bool) -> None:
     if is_sharded(param) and any([placement.is_partial() for placement in param.placements]):
         refuse(owner, name, "a sharded or replicated DTensor", f"placements {param.placements}")
-    if takes_norms and internals.is_flattened_by_fsdp1(param):
-        expected = "a whole tensor or a DTensor, to take norms of (use fully_shard)"
+    if needs_whole and internals.is_flattened_by_fsdp1(param):
+        expected = "a whole tensor or a DTensor, for its norm or shape (use fully_shard)"
         refuse(owner, name, expected, "a parameter of FullyShardedDataParallel")
 
 
@@ -40,6 +40,10 @@ class Sharding:
 
     def matches(self, other: "Sharding") -> bool:
         return self.split == other.split and self.mesh == other.mesh
+
+    def ranks(self) -> int:
+        """How many shards a tensor has."""
+        return math.prod(self.mesh.size(dim) for dim, split in enumerate(self.split) if split)
 
     def sum_over_shards(self, part: torch.Tensor) -> torch.Tensor:
         from torch.distributed.tensor import Partial, Replicate

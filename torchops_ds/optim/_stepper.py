@@ -15,10 +15,11 @@ from ._batch import Batch
 from ._clipping import NormGroup, given_norm, global_grad_norm
 from ._family import Family
 from ._graph_inputs import GraphInputs
+from ._op_call import Controls, OpCall
 from ._packed import LacksState, PackedCall, Packer
 from ._reports import Reports
 from ._scales import LentScales
-from ._update import Controls, OpCall, Outcome, update
+from ._update import Outcome, update
 from ._values import Group
 
 Norm = float | torch.Tensor | None
@@ -45,7 +46,7 @@ class Stepper:
     _family: ClassVar[Family]
     _store: Any
     _token: torch.Tensor | None = None
-    """Stands for a store that is out of a graph's sight."""
+    """Stands for the optimizer in a step that is out of a graph's sight."""
     _packer: Packer
     _graph_inputs: GraphInputs
     _reports: Reports
@@ -131,7 +132,7 @@ class Stepper:
 
     def _checked_batches(self) -> list[Batch]:
         batches = self._gather()
-        if self._token is None:
+        if not self._goes_by_token(batches):
             self._gather_state(batches)
             if not torch.compiler.is_compiling():
                 self._tidy()
@@ -194,11 +195,16 @@ class Stepper:
         # that is on the host.
         _batch.check_before_any_runs(self._name, batches, 0 if on_host or check_all else 1, on_host)
 
-    def _update(self, batches: list[Batch], controls: Controls) -> None:
+    def _goes_by_token(self, batches: list[Batch]) -> bool:
         if self._token is None:
-            _reports.write(self._reports.of_params, update(self._store, batches, controls))
-        else:
+            return False
+        return self._store.on_host or any([batch.place.sharding is not None for batch in batches])
+
+    def _update(self, batches: list[Batch], controls: Controls) -> None:
+        if self._token is not None and self._goes_by_token(batches):
             _stored_step.call(self._token, batches, controls, self._reports.of_params)
+        else:
+            _reports.write(self._reports.of_params, update(self._store, batches, controls))
 
     def _update_by_token(
         self, batches: list[Batch], controls: Controls, reports: torch.Tensor | None

@@ -1,4 +1,4 @@
-"""`_stored_step_`: the whole update of an optimizer whose state is on the host, as one op.
+"""`_stored_step_`: as one op, a whole update that streams state or exchanges shards.
 
 The state is no argument, so that no compiler can copy it: the kernel finds it through the token.
 """
@@ -9,10 +9,11 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .._call import expect_same_shapes
 from ..swap._checks import check_token
 from ..swap._tokens import Tokens
 from ._batch import Batch, Place, first_numbers
-from ._update import Controls
+from ._op_call import Controls
 
 SCHEMA = (
     "_stored_step_(Tensor(z!) token, int[] members, Tensor(a!)[] params, Tensor[] grads, "
@@ -76,3 +77,7 @@ def _stored_step_(
         batch.grads = [next(each_grad) for _ in indices]
         batch.scalars = [next(each_scalar) for each in rule.inputs if each.kind == "scalar"]
     optimizer._update_by_token(batches, controls, reports)
+
+
+def fake(token: Any, members: Any, params: Any, grads: Any, *others: Any, **controls: Any) -> None:
+    expect_same_shapes("_stored_step_", params, grads)

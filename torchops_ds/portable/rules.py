@@ -121,3 +121,10 @@ def adagrad(t: Operands, s: Settings) -> None:
     total = total + grad * grad
     t.store_states(total)
     t.store_weight(weight - s.lr / (1 + (t.count - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps))
+
+
+def muon_direction(t: Operands, s: Settings) -> None:
+    share, (buffer,) = (1 - s.momentum) * t.grad(), t.states()
+    buffer = s.momentum * buffer + share
+    t.store_states(buffer)
+    t.store_weight(s.momentum * buffer + share if s.nesterov else buffer)

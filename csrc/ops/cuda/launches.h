@@ -47,7 +47,7 @@ class Launches {
     pass_of_width<k32Bit>(room);
     pass_of_width<kMixed>(room);
     pass_of_width<k64Bit>(room);
-    if constexpr (contains(Rule<float>::kReads, kWeight)) pass_of_width<kEncoded>(room);
+    if constexpr (Rule<float>::kReads != kRoleSet<kGrad>) pass_of_width<kEncoded>(room);
   }
 
   void tensor_sums(const Sums* chunk_sums, Array sums) {

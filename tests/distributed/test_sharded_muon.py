@@ -1,0 +1,102 @@
+"""Muon on DTensors equals Muon in one process."""
+
+from unittest import mock
+
+import pytest
+import torch
+import torch.distributed as dist
+import torch.distributed.checkpoint as dcp
+from torch import nn
+from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+
+from torchops_ds._muon import exchange, rounds
+from torchops_ds.optim import FusedMuon
+
+from . import training
+from .training import assert_ranks_match, assert_same, make_model, make_optimizer, shard, train
+
+SHAPES = [(7, 6), (1, 5), (9, 3, 2), (5,), (6, 7), (0, 4)]
+
+
+def alone(steps, **options):
+    model = make_model()
+    return train(model, make_optimizer(FusedMuon, model.parameters(), **options), steps)
+
+
+def fsdp(steps, load=None, save=None, compiled=False, **options):
+    model = shard(make_model())
+    optimizer = make_optimizer(FusedMuon, model.parameters(), **options)
+    if compiled:
+        torch.compiler.reset()
+        optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")
+    if load:
+        saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.load(saved, checkpoint_id=load)
+        set_state_dict(model, optimizer, model_state_dict=saved["m"], optim_state_dict=saved["o"])
+    result = train(model, optimizer, steps, dist.get_rank(), dist.get_world_size())
+    if save:
+        saved = dict(zip("mo", get_state_dict(model, optimizer), strict=True))
+        dcp.save(saved, checkpoint_id=save)
+    return result
+
+
+@pytest.mark.parametrize("options", [{}, {"compiled": True}, {"cpu_offload": True}], ids=str)
+def test_two_ranks_equal_one_with_clipping(two_ranks, options):
+    expected = alone(range(4))
+    assert expected["norm"] > 10 * training.MAX_GRAD_NORM
+    assert_ranks_match(two_ranks.run(fsdp, range(4), **options), expected, rtol=2e-4)
+
+
+def test_a_checkpoint_from_two_ranks_resumes_on_one(one_rank, two_ranks, tmp_path):
+    two_ranks.run(fsdp, range(2), save=tmp_path)
+    resumed = one_rank.run(fsdp, range(2, 4), load=tmp_path)
+    assert_ranks_match(resumed, alone(range(4)), rtol=2e-4)
+
+
+def stepped(shapes, placements=None, sizes=None, round_size=1 << 24):
+    """With the number of collectives in a step, and the shapes that this rank orthogonalized."""
+    torch.manual_seed(0)
+
+    def noise(shape):
+        whole = torch.randn(shape)
+        if placements is None:
+            return whole
+        here = [Shard(0) if len(shape) == 1 and p.is_shard() else p for p in placements]
+        return distribute_tensor(whole, training.mesh(**sizes), here, src_data_rank=None)
+
+    params = [nn.Parameter(noise(shape)) for shape in shapes]
+    optimizer = FusedMuon([{"params": [param]} for param in params], lr=0.1)
+    for _ in range(2):
+        for param in params:
+            param.grad = noise(param.shape)
+        with (
+            torch.profiler.profile() as profile,
+            mock.patch.object(rounds, "_ELEMENTS_OF_A_RANK", round_size),
+            mock.patch.object(exchange, "orthogonalize_", wraps=exchange.orthogonalize_) as work,
+        ):
+            optimizer.step()
+    own = [tuple(whole.shape) for call in work.call_args_list for whole in call.args[0]]
+    collectives = [event for event in profile.events() if event.name.startswith("c10d::")]
+    return [*map(training.whole, params)], len(collectives), own
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate()], ids=str)
+@pytest.mark.parametrize("round_size", [1, 1 << 24])
+def test_uneven_and_empty_shards_give_the_same_bits(two_ranks, placement, round_size):
+    for result in two_ranks.run(stepped, SHAPES, [placement], {"world": 2}, round_size):
+        assert_same(result[0], stepped(SHAPES)[0])
+
+
+@pytest.mark.parametrize("placements", [[Replicate(), Shard(0)], [Shard(0), Shard(1)]], ids=str)
+def test_so_does_a_mesh_of_two_axes(four_ranks, placements):
+    for result in four_ranks.run(stepped, SHAPES[:-1], placements, {"replicas": 2, "shards": 2}):
+        assert_same(result[0], stepped(SHAPES[:-1])[0])
+
+
+@pytest.mark.parametrize("layers", [2, 20])
+def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, layers):
+    shapes = [(8, 24), (8, 8)] * layers
+    for _, collectives, own in two_ranks.run(stepped, shapes, [Shard(0)], {"world": 2}):
+        assert collectives == 2
+        assert sorted(own) == sorted(shapes[:layers])

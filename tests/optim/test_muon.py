@@ -1,0 +1,254 @@
+"""What is Muon's own. The tests of every class cover its options, stores and checkpoints."""
+
+import copy
+import math
+
+import pytest
+import torch
+from torch import nn
+
+from tests.support.steps import assert_same_bits
+from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
+from torchops_ds import _torch_internals as internals
+from torchops_ds._conformance import reference
+from torchops_ds._muon import exchange, orthogonal, rounds
+from torchops_ds._muon.iteration import Iteration
+from torchops_ds.optim import FusedMuon
+
+WIDE_TALL_AND_SQUARE = [(24, 96), (96, 24), (40, 40)]
+
+
+def parameters(shapes, device="cpu", dtype=torch.float32):
+    generator = torch.Generator().manual_seed(0)
+    return [nn.Parameter(torch.randn(s, generator=generator).to(device, dtype)) for s in shapes]
+
+
+def distance(actual, expected):
+    actual, expected = reference.exact(actual), reference.exact(expected)
+    return float((actual - expected).norm() / expected.norm())
+
+
+def expect_same_moves(ours, theirs, start):
+    for mine, other, first in zip(ours, theirs, start, strict=True):
+        assert distance(mine - first, other - first) < 0.04
+
+
+@pytest.mark.parametrize("nesterov", [True, False])
+@pytest.mark.parametrize("adjust", [None, "original", "match_rms_adamw", "spectral_unclamped"])
+def test_five_steps_move_a_matrix_as_torchs_muon_does(back_end, adjust, nesterov):
+    start, ours, theirs = (parameters(WIDE_TALL_AND_SQUARE, back_end) for _ in range(3))
+    options = {"lr": 0.02, "weight_decay": 0.01, "adjust_lr_fn": adjust, "nesterov": nesterov}
+    try:
+        peer = torch.optim.Muon(theirs, **options)
+    except ValueError:
+        pytest.skip(f"this torch has no {adjust}")
+    optimizer = train(FusedMuon(ours, **options), range(5))
+    train(peer, range(5))
+    expect_same_moves(ours, theirs, start)
+    for mine, other in zip(ours, theirs, strict=True):
+        buffers = (x["momentum_buffer"] for x in (optimizer.state[mine], peer.state[other]))
+        torch.testing.assert_close(*buffers)
+
+
+def test_the_other_tensors_get_adamw(back_end):
+    def groups():
+        params = parameters([(7,), (), (5, 6), (3,)], back_end)
+        return [{"params": params[:2]}, {"params": params[2:], "use_muon": False, "lr": 0.05}]
+
+    options = {"lr": 0.02, "betas": (0.8, 0.9), "weight_decay": 0.3}
+    ours = train(FusedMuon(groups(), eps=0.5, adam_eps=0.01, **options), range(5))
+    theirs = train(torch.optim.AdamW(groups(), eps=0.01, **options), range(5))
+    torch.testing.assert_close(snapshot(ours), snapshot(theirs), check_device=False)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last])
+@pytest.mark.parametrize("shape", [(6, 3, 2, 5), (40, 2, 2, 2)])
+def test_a_kernel_is_the_matrix_of_its_output_channels(device, layout, shape):
+    (kernel,) = parameters([shape], device)
+    matrix = nn.Parameter(kernel.detach().flatten(1).clone())
+    kernel.data = kernel.data.to(memory_format=layout)
+    for param in (kernel, matrix):
+        train(FusedMuon([param], lr=0.1, adjust_lr_fn="match_rms_adamw"), range(3))
+    assert_same_bits(kernel.flatten(1), matrix)
+
+
+@pytest.mark.parametrize("into_ours", [True, False])
+def test_checkpoints_go_to_and_from_torchs_muon(into_ours):
+    kinds = [torch.optim.Muon, FusedMuon][:: 1 if into_ours else -1]
+    params = parameters(WIDE_TALL_AND_SQUARE)
+    source = train(kinds[0](params, lr=0.02, momentum=0.9, ns_steps=4), range(3))
+    start, resumed = copy.deepcopy(params), copy.deepcopy(params)
+    target = kinds[1](resumed)
+    target.load_state_dict(through_a_file(source))
+    train(source, [3, 4])
+    train(target, [3, 4])
+    expect_same_moves(resumed, params, start)
+
+
+def test_a_checkpoint_of_the_other_rule_is_refused():
+    params = parameters([(3, 4)])
+    saved = train(torch.optim.AdamW(params), [0]).state_dict()
+    with pytest.raises(ValueError, match="momentum_buffer"):
+        FusedMuon(params).load_state_dict(saved)
+
+
+@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
+def product_dtype(request, monkeypatch):
+    """16-bit products as hardware makes them, summed in float32: few CPUs are fast at them."""
+
+    def widened(product):
+        def run(*factors):
+            return product(*(x.float() if torch.is_tensor(x) else x for x in factors)).to(
+                factors[0]
+            )
+
+        return run
+
+    monkeypatch.setattr(orthogonal, "fast_dtype", lambda device: request.param)
+    for name in ("_product", "_added"):
+        monkeypatch.setattr(orthogonal, name, widened(getattr(orthogonal, name)))
+    return request.param
+
+
+def update_for(grad, **options):
+    """The orthogonalized gradient."""
+    param = nn.Parameter(torch.zeros_like(grad))
+    param.grad = grad
+    FusedMuon([param], lr=1, weight_decay=0, momentum=0, **options).step()
+    return -param.detach() / math.sqrt(max(1, len(grad) / max(grad.size(1), 1)))
+
+
+@pytest.mark.parametrize("shape", [(384, 1536), (1150, 390), (384, 384), (128, 200)])
+def test_the_update_is_within_2_percent_of_float64(product_dtype, shape):
+    grad = torch.randn(shape)
+    exact = reference.orthogonalized(grad.double(), reference.Hyperparameters())
+    bound = {torch.float32: 1e-4, torch.float16: 0.003, torch.bfloat16: 0.02}[product_dtype]
+    assert distance(update_for(grad), exact) < bound
+
+
+def test_so_is_it_in_the_devices_own_dtype(device):
+    grad = torch.randn(256, 1024)
+    exact = reference.orthogonalized(grad.double(), reference.Hyperparameters())
+    with torch.autocast(device.type):
+        assert distance(update_for(grad.to(device)), exact) < 0.02
+
+
+@pytest.mark.parametrize("scale", [0, 1e-44, 1e-30, 1e-12, 1e25, 3e38])
+@pytest.mark.parametrize("eps", [1e-7, 0.0])
+def test_any_size_of_gradient_gives_the_update_of_float64(device, scale, eps):
+    grad = (torch.rand(8, 40) * 2 - 1) * scale
+    exact = reference.orthogonalized(grad.double(), reference.Hyperparameters(eps=eps or 1e-300))
+    found = update_for(grad.to(device), eps=eps).cpu()
+    torch.testing.assert_close(found, exact.float(), rtol=0, atol=1e-4)
+
+
+@pytest.mark.parametrize("steps", [5, 8, 99])
+def test_low_rank_gradients_give_bounded_updates(product_dtype, steps):
+    for trial in range(3 if steps > 10 else 24):
+        rank = [1, 2, 8, 64][trial % 4]
+        left = torch.randn(128, rank) * torch.rand(rank)
+        left = [left, left.sign(), left * (torch.rand(left.shape) < 0.05)][trial % 3]
+        update = update_for(left @ torch.randn(rank, 400), ns_steps=steps)
+        bound = 1.7 if product_dtype == torch.bfloat16 else 1.25
+        assert torch.linalg.matrix_norm(update, 2) < bound
+
+
+@pytest.mark.parametrize("shape", [(1, 1), (1, 70_000), (70_000, 1), (2, 3), (0, 4), (4, 0)])
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64], ids=str)
+def test_any_shape(device, shape, dtype):
+    grad = torch.randn(shape, dtype=dtype)
+    exact = reference.orthogonalized(grad.double(), reference.Hyperparameters())
+    tolerance = 1e-12 if dtype == torch.float64 else 1e-4
+    found = update_for(grad.to(device)).cpu().double()
+    torch.testing.assert_close(found, exact, rtol=0, atol=tolerance)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_on_a_cpu_no_bit_depends_on_rounds_or_batches(monkeypatch, mode):
+    dtype, options = MODES[mode]
+
+    def result():
+        params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 10, dtype=dtype)
+        params[1].data = params[1].data.float()
+        return snapshot(train(FusedMuon(params, **options), range(2)))
+
+    together = result()
+    monkeypatch.setattr(rounds, "_ELEMENTS_OF_A_RANK", 1)
+    assert_same_bits(result(), together)
+
+
+def test_a_round_is_bounded_and_ranks_get_equal_work():
+    layer = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
+    params = [torch.empty(shape, device="meta") for shape in layer * 12]
+    for ranks in (1, 2, 4):
+        found = list(rounds.rounds(params, ranks))
+        assert sorted(index for members in found for index in members) == list(range(48))
+        longest = 0
+        for shapes in ([params[index].shape for index in members] for members in found):
+            assert sum(map(math.prod, shapes)) <= ranks << 24
+            hands = exchange.deal(shapes, ranks)
+            longest += max(sum(rounds.cost(shapes[index]) for index in hand) for hand in hands)
+        assert longest <= 1.1 * sum(map(rounds.cost, layer * 12)) / ranks
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("ns_steps", 100),
+        ("ns_steps", 2.5),
+        ("ns_coefficients", (1.0, 2.0)),
+        ("ns_coefficients", (1.0, 2.0, math.nan)),
+        ("eps", -1.0),
+        ("adam_eps", -1.0),
+        ("momentum", -0.1),
+        ("adjust_lr_fn", "rms"),
+        ("use_muon", "no"),
+    ],
+)
+def test_a_bad_option_is_refused_before_anything_moves(name, value):
+    params = parameters([(3,), (3, 4)])
+    with pytest.raises(ValueError, match=f"FusedMuon: {name}: expected"):
+        FusedMuon([{"params": params, name: value}])
+    optimizer = train(FusedMuon(params), [0])
+    before, optimizer.param_groups[0][name] = snapshot(optimizer), value
+    with pytest.raises(ValueError, match=f"FusedMuon: {name}: expected"):
+        optimizer.step()
+    assert_same_bits(snapshot(optimizer), before)
+
+
+def call_op(params, **options):
+    buffers = [torch.zeros_like(param) for param in params]
+    steps = [torch.zeros((), device=param.device) for param in params]
+    scalars = [torch.tensor(value) for value in (0.1, 0.9, 0.0)]
+    grads = [torch.ones_like(param) for param in params]
+    torch.ops.deepspeed.fused_muon_(params, grads, buffers, steps, *scalars, **options)
+
+
+@pytest.mark.parametrize("where", ["cpu", "meta"])
+def test_the_op_and_its_fake_refuse_under_their_own_name(where):
+    matrix = torch.ones(2, 3, device=where)
+    for params, options, words in [
+        ([matrix, torch.ones(3, device=where)], {}, r"params\[1\]: expected 2 or more dim"),
+        ([matrix, matrix], {}, r"params\[1\]: expected memory of its own"),
+        ([matrix], {"max_grad_norm": 1.0}, "grad_norm: expected a tensor"),
+        ([matrix], {"ns_steps": -1}, "ns_steps: expected an integer from 0 to 99, got -1"),
+    ]:
+        with pytest.raises(ValueError, match=f"^fused_muon_: {words}"):
+            call_op(params, **options)
+    assert where == "meta" or matrix.eq(1).all()
+
+
+def test_the_schemas_defaults_are_the_classes():
+    defaults = internals.argument_defaults(torch.ops.deepspeed.fused_muon_.default)
+    options = FusedMuon([torch.ones(1)]).defaults
+    assert Iteration.read("", defaults) == Iteration.read("", options) == Iteration()
+
+
+def test_a_compiled_step_calls_the_op(device, fresh_compiler):
+    ours, eager = (FusedMuon(parameters([(8, 20), (20,)], device), lr=0.1) for _ in range(2))
+    step, counter = compiled(ours.step)
+    for seed in range(3):
+        give_grads(ours.param_groups[0]["params"], seed)
+        step()
+    assert_same_bits(snapshot(ours), snapshot(train(eager, range(3))))
+    assert counter.frame_count == 1 and "fused_muon_" in counter.graphs[0].code

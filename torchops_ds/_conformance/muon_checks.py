@@ -1,0 +1,96 @@
+"""The checks of `fused_muon_`. It takes the arguments of its first pass, and four more."""
+
+import dataclasses
+import math
+from collections.abc import Iterator
+from functools import partial
+from typing import Any
+
+import torch
+
+from .. import _library
+from .._muon.iteration import Iteration
+from .._muon.op import FIRST_PASS
+from .._rules import MUON_OP, TWINS
+from . import arguments, optimizer_checks, reference
+from .arguments import Arguments
+from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
+from .check import Check, expect_error
+from .sample import Sample
+
+_FIRST_PASSES = {MUON_OP: FIRST_PASS.op, TWINS[MUON_OP]: TWINS[FIRST_PASS.op]}
+OPS = list(_FIRST_PASSES)
+
+# In units of lr. Products may be in bfloat16, and an update's elements are 10 times this or more.
+_SLACK = 0.005
+
+_SHAPES = [(12, 40), (40, 12), (12, 40), (16, 16), (6, 3, 2, 2), (1, 9), (9, 1)]
+_OWN_CASES = {
+    "wide, tall and square": Case(nesterov=True),
+    "large enough for 16 bits": Case(shapes=[(128, 256), (160, 128)]),
+    "one step": Case(ns_steps=1),
+    "no steps": Case(ns_steps=0),
+    "six steps": Case(ns_steps=6),
+    "other coefficients": Case(ns_coefficients=(1.5, -0.5, 0.0)),
+    "a norm under eps": Case(eps=1000.0),
+    **{name: Case(adjust_lr_fn=name) for name in ("match_rms_adamw", "spectral_unclamped")},
+}
+
+
+def _cases(op: str) -> Iterator[tuple[str, str, Case]]:
+    for topic, name, case in all_cases(FIRST_PASS) if op == MUON_OP else encoded_cases():
+        shapes = [(*shape, 3, 2)[:2] if len(shape) < 2 else shape for shape in case.shapes]
+        if all(math.prod(shape) < 10_000 for shape in shapes):
+            yield topic, name, dataclasses.replace(case, shapes=shapes)
+    for name, case in _OWN_CASES.items() if op == MUON_OP else ():
+        shapes = case.shapes if "shapes" in case.options() else _SHAPES  # type: ignore[assignment]
+        yield "options", name, dataclasses.replace(case, shapes=shapes)
+
+
+def _prepare(op: str, case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
+    samples = optimizer_checks.samples_for(_FIRST_PASSES[op], case, device)
+    given = arguments.for_case(_FIRST_PASSES[op], case, samples, device)
+    return samples, given | {name: getattr(case, name) for name in Iteration._fields}
+
+
+def _check_step(op: str, case: Case, device: torch.device) -> None:
+    samples, given = _prepare(op, case, device)
+    _library.overload(op)(**given)
+    for sample in samples:
+        if not case.is_skipped():
+            result = reference.muon(sample.weight(), sample.grad(), sample.states(), 1, case)
+            sample.expect("momentum_buffer", result.states[0])
+            sample.expect_weight(result.param, _SLACK * case.lr)
+            sample.expect_counted()
+        sample.expect_rest_unchanged()
+
+
+def _check_refusal(op: str, name: str, spoil: Any, device: torch.device) -> None:
+    samples, given = _prepare(op, Case(shapes=[(5, 7)] * 3), device)
+    given[name] = spoil(given[name])
+    expect_error(lambda: _library.overload(op)(**given), ValueError, RuntimeError)
+    for sample in samples:
+        sample.expect_rest_unchanged()
+
+
+def _opcheck(op: str, case: Case, device: torch.device) -> None:
+    torch.library.opcheck(_library.overload(op), (), _prepare(op, case, device)[1])
+
+
+def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
+    first_pass = _FIRST_PASSES[op]
+    for topic, name, case in _cases(op):
+        if optimizer_checks.applies(first_pass, case) and case.all_dtypes() <= dtypes:
+            yield Check(op, topic, name, partial(_check_step, op, case, device))
+    faults = optimizer_checks.faults_of(first_pass, device) | {
+        "100 steps": ("ns_steps", lambda _: 100),
+        "two coefficients": ("ns_coefficients", lambda three: three[:2]),
+        "a negative eps": ("eps", lambda eps: -eps),
+        "an unknown adjustment": ("adjust_lr_fn", lambda _: "rms"),
+    }
+    for name, (carrier, spoil) in faults.items():
+        if carrier in {*arguments.meanings(first_pass), *Iteration._fields}:
+            yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
+    richest = (EVERYTHING if op == MUON_OP else ENCODED) if torch.bfloat16 in dtypes else Case()
+    case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)])
+    yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))
