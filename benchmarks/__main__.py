@@ -9,11 +9,14 @@ import torch
 from . import output
 
 SUITES = [
+    "headline",
     "optimizers",
     "host_cost",
     "launch_plan",
     "precision",
     "memory",
+    "fitting",
+    "muon",
     "compile_time",
     "compat",
     "zenflow",

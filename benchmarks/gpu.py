@@ -9,12 +9,12 @@ from typing import Any
 
 import torch
 
-from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedSGD
+from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedMuon, FusedSGD
 
-from . import peers
+from . import gpu_offload, peers
 from .harness import Contender, Result, compare
 from .peers import MAX_GRAD_NORM, SEVEN_BYTES
-from .workloads import GPT2, SMALL, Shapes, parameters
+from .workloads import GPT2, GPT2_MATRICES, SMALL, Shapes, parameters
 
 DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE", "cuda")
 
@@ -66,6 +66,8 @@ _MAKERS: dict[str, Maker] = {
     "FusedLion": _ours(FusedLion),
     "FusedSGD": _ours(FusedSGD, momentum=0.9),
     "torch SGD(fused=True)": _ours(torch.optim.SGD, momentum=0.9, fused=True),
+    "FusedMuon": _ours(FusedMuon),
+    "torch.optim.Muon": _ours(torch.optim.Muon),
     "FusedAdagrad": _ours(FusedAdagrad),
     "FusedAdam, amsgrad": _ours(FusedAdam, amsgrad=True),
     "torch, amsgrad": _ours(torch.optim.AdamW, amsgrad=True, fused=True),
@@ -92,6 +94,9 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
         "AMSGrad": ["FusedAdam, amsgrad", "torch, amsgrad"],
     }.items():
         yield f"{rule}, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(rows)
+    muons = dict.fromkeys(["FusedMuon", "torch.optim.Muon"])
+    matrices = GPT2_MATRICES if DEVICE != "cpu" else [(8, 32)] * 3
+    yield "Muon, fp32, GPT-2's matrices", matrices, torch.float32, muons
     narrow = [_ADAM, "FusedAdam, stochastic", "FusedAdam, masters", _TORCH, _COPY]
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
     mixed = {"FusedAdam, 7 bytes, clipping": None, "torch: copy, clip, fused step, copy": 2.5}
@@ -126,3 +131,6 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
             samples[:] = [seconds / STEPS_IN_A_SAMPLE for seconds in samples]
         result.notes.append(f"On {where}.")
         yield result
+    if options.only in gpu_offload.TITLE:
+        torch.set_num_threads(len(os.sched_getaffinity(0)))  # the host's cores do this step
+        yield gpu_offload.measure(GPT2 if on_gpu else GPT2[-3:], DEVICE, options.rounds)

@@ -19,7 +19,8 @@ def table(result: Result) -> str:
         ratio, target = result.ratio(name), result.targets.get(name)
         verdict = f"{target:.2f} {'met' if ratio >= target else 'MISSED'}" if target else ""
         rows.append((name, f"{result.median(name) * 1e3:.4g}", f"{ratio:.2f}", verdict))
-    return "\n".join([result.title, format_table(rows), *result.notes, ""])
+    times = [format_table(rows)] if result.samples else []
+    return "\n".join([result.title, *times, *result.notes, ""])
 
 
 def write_json(results: Sequence[Result], path: Path) -> None:
@@ -51,6 +52,8 @@ def write_json(results: Sequence[Result], path: Path) -> None:
 def write_chart(results: Sequence[Result], path: Path) -> None:
     from matplotlib.figure import Figure
 
+    if not (results := [result for result in results if result.samples]):
+        return
     heights = [len(result.samples) + 1.5 for result in results]
     figure = Figure(figsize=(8, 0.24 * sum(heights) + 0.4), layout="constrained")
     panels = figure.subplots(len(results), squeeze=False, height_ratios=heights)[:, 0]

@@ -53,9 +53,12 @@ def torch_fused_adamw(params: Params) -> Contender:
     return torch.optim.AdamW(params, LR, BETAS, EPS, WEIGHT_DECAY, fused=True).step
 
 
-def torch_clipped(params: Params) -> Contender:
-    update = torch_fused_adamw(params)
+def clipped(params: Params, update: Contender) -> Contender:
     return lambda: (torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True), update())
+
+
+def torch_clipped(params: Params) -> Contender:
+    return clipped(params, torch_fused_adamw(params))
 
 
 def torch_mastered(narrow: Params) -> Contender:
@@ -80,6 +83,16 @@ def bitsandbytes_adamw(params: Params) -> Contender:
     from bitsandbytes.optim import AdamW8bit
 
     return AdamW8bit(params, LR, BETAS, EPS, WEIGHT_DECAY).step
+
+
+def torchao_adamw(params: Params, name: str = "AdamW8bit") -> Contender:
+    import torchao.optim
+
+    make = getattr(torchao.optim, name)
+    step = make(params, LR, weight_decay=WEIGHT_DECAY, bf16_stochastic_round=True).step
+    with torch._dynamo.config.patch(recompile_limit=32):
+        step()
+    return step
 
 
 def deepspeed_cpu_adam(params: Params) -> Contender:

@@ -24,13 +24,7 @@ def _torch_mastered() -> Contender:
 
 
 def _torchao(name: str) -> Contender:
-    import torchao.optim
-
-    make, params = getattr(torchao.optim, name), parameters(GPT2, torch.bfloat16)
-    step = make(params, peers.LR, weight_decay=peers.WEIGHT_DECAY, bf16_stochastic_round=True).step
-    with torch._dynamo.config.patch(recompile_limit=32):
-        step()
-    return step
+    return peers.torchao_adamw(parameters(GPT2, torch.bfloat16), name)
 
 
 _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {

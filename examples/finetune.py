@@ -17,10 +17,17 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, compute_in_float32, load_model, loss_of
+from language_model import (
+    Corpus,
+    built_in_text,
+    compute_in_float32,
+    load_model,
+    loss_of,
+    muon_groups,
+)
 from tqdm import tqdm
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedMuon
 
 MAX_GRAD_NORM = 1.0
 # Each with a learning rate for a pretrained model. Lion's update is larger than Adam's, and LAMB's
@@ -29,6 +36,7 @@ OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
     "adam": (FusedAdam, 1e-4),
     "lion": (FusedLion, 2e-5),
     "lamb": (FusedLamb, 5e-3),
+    "muon": (partial(FusedMuon, adjust_lr_fn="match_rms_adamw"), 2e-4),
 }
 
 
@@ -117,8 +125,9 @@ def main() -> None:
         pretrained = model.state_dict()
         model.bfloat16()
         make = partial(make, state_dtype=torch.int8, extra_weight_bits=8)
+    params = muon_groups(model) if options.optimizer == "muon" else model.parameters()
     try:
-        optimizer = make(model.parameters(), lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
+        optimizer = make(params, lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
     except OSError as error:
         parser.error(f"--swap-dir: {error}")
     if options.seven_bytes:

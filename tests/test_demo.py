@@ -33,7 +33,7 @@ def test_a_file_that_is_not_utf_8_is_named(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("optimizer", ["adam", "lion", "lamb"])
+@pytest.mark.parametrize("optimizer", ["adam", "lion", "lamb", "muon"])
 def test_distilgpt2_learns(optimizer):
     before, after = held_out_losses(demo("--optimizer", optimizer, timeout=1200).stdout)
     assert after < before - 0.3
@@ -70,3 +70,27 @@ def test_so_does_a_run_from_scratch(tmp_path):
     arguments = ["--model=tiny", "--steps=2000", "--lr=2e-3", "--decay", "--seeds=3"]
     exact, ours = last_losses(tmp_path, *arguments)
     assert sum(ours) / 3 <= max(exact)
+
+
+@pytest.mark.slow
+def test_muon_from_scratch_reaches_the_loss_of_torchs():
+    output = run_python("examples/muon_from_scratch.py", timeout=3000).stdout
+    theirs, *ours = ([*map(float, re.findall(r"\d\.\d+", line))] for line in output.splitlines())
+    assert len(ours) == 2 and max(theirs) < 2.1
+    for losses in ours:
+        assert sum(losses) / 3 <= sum(theirs) / 3 + 0.02
+
+
+@pytest.mark.slow
+def test_distilgpt2_learns_alike_in_each_way_of_saving_memory(tmp_path):
+    output = run_python("examples/does_not_fit.py", "--swap-dir", tmp_path, timeout=1800).stdout
+    rows = re.findall(r"([\d.]+) bytes a parameter; loss ([\d.]+) to ([\d.]+)", output)
+    (plain, inside, offloaded, both, in_file), before, after = (
+        [*map(float, column)] for column in zip(*rows, strict=True)
+    )
+    assert (
+        inside < plain
+        and offloaded < plain - 3
+        and both == in_file == pytest.approx(inside - 3, abs=0.5)
+    )
+    assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.01

@@ -139,6 +139,14 @@ def saved_factor(product: Any) -> Any:
     return product._raw_saved_other.data
 
 
+def is_sparse_lookup(embedding: Any) -> bool:
+    return embedding._saved_sparse
+
+
+def is_within_torchs_clipping() -> bool:
+    return bool(_calling_frame("torch.nn.utils.clip_grad"))
+
+
 def loss_scale_of(scaler: Any) -> torch.Tensor | None:
     return getattr(scaler, "_scale", None)
 

@@ -100,7 +100,25 @@ void fallback(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
   at::native::cpu_fallback(op, stack, /*error_on_views=*/true);
 }
 
+// Many CPUs take 60 times as long to multiply in 16 bits.
+void in_float32(const c10::OperatorHandle& op, torch::jit::Stack* stack) {
+  const at::ScalarType dtype = stack->front().toTensor().scalar_type();
+  if (!at::isReducedFloatingType(dtype)) return fallback(op, stack);
+  streams.finish(current_stream);
+  for (c10::IValue& argument : *stack) {
+    if (argument.isTensor()) argument = mapped(argument.toTensor()).to(at::kFloat);
+  }
+  op.callBoxed(stack);
+  const at::Tensor wide = stack->back().toTensor();
+  const at::Tensor result = empty(wide.sizes(), dtype, {}, {}, {}, {});
+  mapped(result).copy_(wide);
+  stack->back() = result;
+}
+
 TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
+  for (const char* product : {"mm", "addmm"}) {
+    m.impl(product, torch::CppFunction::makeFromBoxedFunction<&in_float32>());
+  }
   m.impl("empty.memory_format", empty);
   m.impl("empty_strided", empty_strided);
   m.impl("_copy_from", copy_from);

@@ -11,7 +11,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS
+from tests.support.training import OPTIMIZERS, Muon, params_of
 from torchops_ds.optim import FusedAdam
 
 from . import limits
@@ -108,6 +108,29 @@ def test_a_step_waits_its_turn_on_the_current_stream_and_the_host_does_not(gpu, 
         assert not slept.query()
     torch.cuda.synchronize()
     assert_same_bits(everything(actual), everything(expected))
+
+
+@every_optimizer
+@pytest.mark.parametrize("in_file", [False, True])
+def test_an_offloaded_step_waits_for_gradients_and_readers_for_it(
+    gpu_or_rehearsal, kind, in_file, tmp_path
+):
+    store = {"buffer_bytes": 64 << 10, "swap_dir": tmp_path if in_file else None}
+    ours = with_all_widths(kind, gpu_or_rehearsal, cpu_offload=True, max_grad_norm=0, **store)
+    twin = with_all_widths(kind, "cpu", max_grad_norm=0)
+    for number in range(3):
+        if number == 2 and gpu_or_rehearsal.type == "cuda":
+            occupy_the_stream()
+        for optimizer in (ours, twin):
+            for param in params_of(optimizer):
+                param.grad.neg_()
+            optimizer.step()
+        weights = [[p.detach().clone() for p in params_of(each)] for each in (ours, twin)]
+        if kind is Muon:  # its products stay on the device
+            torch.testing.assert_close(*weights, rtol=0.01, atol=0.01, check_device=False)
+        else:
+            assert_same_bits(*weights)
+    assert all(value.is_cpu for state in ours.state.values() for value in state.values())
 
 
 @every_optimizer

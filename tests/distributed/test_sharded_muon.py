@@ -8,10 +8,11 @@ import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
 from torch import nn
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
+from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from torchops_ds._muon import exchange, rounds
-from torchops_ds.optim import FusedMuon
+from torchops_ds.optim import FusedMuon, _in_backward
 
 from . import training
 from .training import assert_ranks_match, assert_same, make_model, make_optimizer, shard, train
@@ -100,3 +101,37 @@ def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, la
     for _, collectives, own in two_ranks.run(stepped, shapes, [Shard(0)], {"world": 2}):
         assert collectives == 2
         assert sorted(own) == sorted(shapes[:layers])
+
+
+@mock.patch.object(_in_backward, "_BUCKET_BYTES", 1)
+def matrices_taken_inside_backward():
+    model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)))
+    for module in (*model, model):
+        fully_shard(module, mesh=training.world())
+    loss = training.loss_at(model, 0)
+    with (
+        mock.patch.object(exchange, "orthogonalize_", wraps=exchange.orthogonalize_) as work,
+        FusedMuon(model.parameters()).step_in_backward(),
+    ):
+        loss.backward()
+    return [len(call.args[0]) for call in work.call_args_list]
+
+
+def test_inside_backward_too_each_rank_takes_half(two_ranks):
+    assert two_ranks.run(matrices_taken_inside_backward) == [[1, 1, 1]] * 2
+
+
+def with_a_bad_moment():
+    model = shard(make_model())
+    optimizer = FusedMuon(model.parameters())
+    before, state = train(model, optimizer, [0]), optimizer.state[model[0].bias]
+    with (
+        mock.patch.dict(state, exp_avg=state["exp_avg"].double()),
+        pytest.raises(ValueError, match=r"exp_avgs\[0\]: expected"),
+    ):
+        optimizer.step()
+    assert_same(training.snapshot(optimizer), before)
+
+
+def test_a_refusal_comes_before_any_matrix_has_moved(one_rank):
+    one_rank.run(with_a_bad_moment)

@@ -85,11 +85,34 @@ def test_checkpoints_go_to_and_from_torchs_muon(into_ours):
     expect_same_moves(resumed, params, start)
 
 
-def test_a_checkpoint_of_the_other_rule_is_refused():
+@pytest.mark.parametrize(
+    ("theirs", "group"),
+    [(torch.optim.AdamW, {}), (torch.optim.SGD, {}), (torch.optim.Muon, {"use_muon": False})],
+)
+def test_a_checkpoint_of_another_rule_is_refused(theirs, group):
     params = parameters([(3, 4)])
-    saved = train(torch.optim.AdamW(params), [0]).state_dict()
-    with pytest.raises(ValueError, match="momentum_buffer"):
-        FusedMuon(params).load_state_dict(saved)
+    saved = train(theirs(params), [0]).state_dict()
+    with pytest.raises(ValueError, match="expected a group of Muon's for matrices, or of AdamW's"):
+        FusedMuon([{"params": params, **group}]).load_state_dict(saved)
+
+
+@pytest.mark.parametrize("by_checkpoint", [False, True])
+def test_eps_of_a_group_for_adamw_is_adamws(by_checkpoint):
+    theirs = torch.optim.AdamW(parameters([(3, 4)]), weight_decay=0.1, eps=0.5)
+    group = {"params": parameters([(3, 4)]), "use_muon": False}
+    ours = FusedMuon([group if by_checkpoint else {**group, "eps": 0.5}])
+    if by_checkpoint:
+        ours.load_state_dict(theirs.state_dict())
+    torch.testing.assert_close(snapshot(train(ours, [0, 1])), snapshot(train(theirs, [0, 1])))
+
+
+def test_a_group_that_changes_its_rule_starts_its_state_anew():
+    optimizer = train(FusedMuon(params := parameters([(3, 4)])), [0, 1])
+    for use_muon, names in [(False, {"exp_avg", "exp_avg_sq"}), (True, {"momentum_buffer"})]:
+        optimizer.param_groups[0]["use_muon"] = use_muon
+        optimizer.load_state_dict(through_a_file(optimizer))
+        state = train(optimizer, [2]).state[params[0]]
+        assert state.keys() == {"step", *names} and state["step"] == 1
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
@@ -164,11 +187,11 @@ def test_any_shape(device, shape, dtype):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_on_a_cpu_no_bit_depends_on_rounds_or_batches(monkeypatch, mode):
+def test_no_bit_depends_on_rounds_or_batches(device, monkeypatch, mode):
     dtype, options = MODES[mode]
 
     def result():
-        params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 10, dtype=dtype)
+        params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 10, device, dtype)
         params[1].data = params[1].data.float()
         return snapshot(train(FusedMuon(params, **options), range(2)))
 

@@ -245,6 +245,10 @@ def short_state(model, optimizer):
     optimizer.state[model.embedding.weight]["exp_avg"] = torch.zeros(3)
 
 
+def sparse_gradient(model, optimizer):
+    model.embedding.sparse = True
+
+
 def negative_rate(model, optimizer):
     optimizer.param_groups[0]["lr"] = -1.0
 
@@ -255,6 +259,7 @@ def negative_rate(model, optimizer):
         (clipping, "step_in_backward: max_grad_norm: expected 0 or None"),
         (sharing_memory, r"step_in_backward: params\[\d\]"),
         (short_state, r"exp_avgs\[0\]: expected shape"),
+        (sparse_gradient, "grads: expected dense tensors"),
         (negative_rate, "lr: expected"),
     ],
 )
@@ -278,7 +283,49 @@ def test_a_grad_scaler_is_refused_and_other_factors_are_not(device):
     assert_same_bits(contents(optimizer), before)
     with step_inside(optimizer):
         (loss_at(model, 0) * torch.tensor(65536.0, device=device)).backward()
+    with pytest.raises(ValueError, match="no GradScaler"), step_inside(optimizer):
+        scaler.scale(loss_at(model, 0) * torch.tensor(2.0, device=device)).backward()
     assert optimizer.state[model.head.bias]["step"] == 1
+
+
+@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
+def test_clipping_after_the_pass_is_an_error_and_looking_is_not(clip):
+    model, optimizer = build()
+    with (
+        pytest.warns(RuntimeWarning, match="an exception left"),
+        pytest.raises(RuntimeError, match="expected no clipping"),
+        step_inside(optimizer),
+    ):
+        loss_at(model, 0).backward()
+        assert model.head.bias.grad is None
+        clip(model.parameters(), 1.0)
+
+
+def test_a_step_that_is_overridden_sees_all_gradients_and_a_compiled_one_need_not(fresh_compiler):
+    class Clipping(FusedAdam):
+        def step(self):
+            nn.utils.clip_grad_value_(params_of(self), 1e-3)
+            super().step()
+
+    with pytest.warns(RuntimeWarning, match="overridden"):
+        expect_as_plain(kind=Clipping)
+    model, optimizer = build()
+    optimizer.step = torch.compile(optimizer.step, backend="eager")
+    assert gradients_held_at_the_end(model, optimizer) == ["embedding.weight"]
+
+
+def test_compiled_autograd_waits(fresh_compiler):
+    (model, optimizer), (twin, plain) = build(), build()
+    with step_after(plain):
+        loss_at(twin, 0).backward()
+    loss = loss_at(model, 0)
+    with (
+        pytest.warns(RuntimeWarning, match="compiled autograd"),
+        torch._dynamo.compiled_autograd._enable(lambda graph: graph),
+        step_inside(optimizer),
+    ):
+        loss.backward()
+    torch.testing.assert_close(contents(optimizer), contents(plain))
 
 
 def test_one_block_has_one_pass_and_no_step():

@@ -26,7 +26,9 @@ _LARGEST_SLOPE_ON_GRAM = 3.6
 # Zeros fill a matrix up to it, and change no result. Libraries sum unaligned rows in another order.
 _ALIGNMENT = 8
 _PANELS, _NARROWEST_PANEL = 3, 128
-_SMALL_BATCH_ELEMENTS, _LARGEST_SMALL_BATCH = 1 << 16, 16
+# A batch takes about as long as the calls that it spares.
+_BATCH_ELEMENTS, _BATCH_ELEMENTS_ON_A_GPU, _LARGEST_BATCH = 1 << 16, 1 << 24, 16
+_GPUS = ("cuda", "xpu", "mps")
 
 
 def fast_dtype(device: torch.device) -> torch.dtype:
@@ -34,7 +36,7 @@ def fast_dtype(device: torch.device) -> torch.dtype:
     if device.type == "cpu":
         is_fast = _C.instruction_set() == "avx512_bf16" and torch.backends.mkldnn.is_available()
         return torch.bfloat16 if is_fast else torch.float32
-    return torch.float16 if device.type in ("cuda", "xpu", "mps") else torch.float32
+    return torch.float16 if device.type in _GPUS else torch.float32
 
 
 def _product(left: Tensor, right: Tensor) -> Tensor:
@@ -105,12 +107,11 @@ def _normalize_(x: Tensor, eps: float) -> Tensor:
     return x.div_(torch.maximum(norm, torch.full_like(norm, eps).div_(largest)).clamp_(min=tiny))
 
 
-def _batch_size(device: torch.device, numel: int, count: int) -> int:
-    """A library may add up in another order for another size of batch. So except on a GPU, where
-    large ones pay, the size follows from the shape, and no bit depends on a matrix's company."""
-    if device.type == "cuda":
-        return count
-    return min(max(_SMALL_BATCH_ELEMENTS // numel, 1), _LARGEST_SMALL_BATCH)
+def _batch_size(device: torch.device, numel: int) -> int:
+    """A library may sum in another order in a batch of another size. So the size follows from the
+    shape alone, with zeros to fill it, and no bit depends on a matrix's company."""
+    elements = _BATCH_ELEMENTS_ON_A_GPU if device.type in _GPUS else _BATCH_ELEMENTS
+    return min(max(elements // numel, 1), _LARGEST_BATCH)
 
 
 def _wide_shape(direction: Tensor) -> list[int]:
@@ -132,7 +133,7 @@ def orthogonalize_(directions: Sequence[Tensor], iterations: Sequence[Iteration]
             alike[(*sides, direction.dtype, direction.device, iteration)].append(direction)
     for (rows, columns, dtype, device, iteration), members in alike.items():
         may_narrow = dtype == torch.float32 and rows >= _FEWEST_ROWS_IN_16_BITS
-        size = _batch_size(device, rows * columns, len(members))
+        size = _batch_size(device, rows * columns)
         for first in range(0, len(members), size):
             batch = members[first : first + size]
             x = torch.zeros(size, rows, columns, dtype=dtype, device=device)

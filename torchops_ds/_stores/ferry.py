@@ -36,7 +36,7 @@ class _Lanes:
         self.device = device
         self.down: torch.Stream | None = None
         self.up: torch.Stream | None = None
-        with contextlib.suppress(RuntimeError, ValueError):
+        with contextlib.suppress(*(() if device.type == "cuda" else (RuntimeError, ValueError))):
             torch.accelerator.current_stream(device).record_event().synchronize()
             torch.empty(1, device="cpu", pin_memory=True)
             self.down, self.up = torch.Stream(device), torch.Stream(device)

@@ -10,7 +10,8 @@ import torch
 
 from .. import _torch_internals as internals
 
-_without_scalers: "weakref.WeakSet[Any]" = weakref.WeakSet()
+_harmless_counts: "weakref.WeakKeyDictionary[Any, set[int]]" = weakref.WeakKeyDictionary()
+"""For each optimizer, how many factors its graphs have had that only looked like scales."""
 
 
 def nodes_behind(roots: Any) -> set[Any]:
@@ -40,16 +41,21 @@ def reentrant_function(nodes: Iterable[Any]) -> str | None:
 
 def has_scaled_loss(optimizer: Any, nodes: Iterable[Any]) -> bool:
     """Whether a product in the graph is by a GradScaler's scale."""
-    if optimizer in _without_scalers:
-        return False
     products = (node for node in nodes if type(node).__name__ == "MulBackward0")
     factors = [factor for factor in map(internals.saved_factor, products) if _may_be_scale(factor)]
-    if not factors:
-        return False
-    if _is_any_a_scale(factors):
-        return True
-    _without_scalers.add(optimizer)  # the search takes too long for every step
+    # The search takes too long for every step. A scaler that comes later adds a factor.
+    if len(factors) not in (harmless := _harmless_counts.setdefault(optimizer, {0})):
+        if _is_any_a_scale(factors):
+            return True
+        harmless.add(len(factors))
     return False
+
+
+def sparse_embeddings(nodes: Iterable[Any]) -> list[Any]:
+    """The weights that will get sparse gradients."""
+    lookups = (node for node in nodes if type(node).__name__ == "EmbeddingBackward0")
+    sources = (node.next_functions[0][0] for node in lookups if internals.is_sparse_lookup(node))
+    return [source.variable for source in sources if hasattr(source, "variable")]
 
 
 def _may_be_scale(factor: Any) -> bool:

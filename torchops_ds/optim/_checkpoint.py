@@ -59,7 +59,9 @@ def read(
     unclaimed = dict(saved["state"])
     groups, states = [], []
     losses: list[_handover.Loss] = []
-    for theirs, ours in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+    pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
+    for number, (theirs, ours) in enumerate(pairs):
+        theirs = family.translated(owner, f"state_dict['param_groups'][{number}]", theirs, ours)
         ours = normalized(ours, optimizer.defaults)
         group = normalized(_merged(theirs, ours, keep_options), optimizer.defaults)
         _options.check_group(owner, family, group, ours["params"], ranges=False)
@@ -152,10 +154,10 @@ def _group_states(
             # Torch's SGD may keep None for a state that has not begun.
             state = {k: v for k, v in state.items() if v is not None or k not in family.states}
             where = f"state_dict['state'][{key!r}]"
-            _check_state(owner, where, state, param, family, family.states_to_load(group, param))
+            _check_state(owner, where, state, param, family)
             states[param] = {**state, "step": float(state["step"])}
             for name in state.keys() & _encoding.names_of(family.states):
-                states[param][name] = _shards.split_like(param, state[name])
+                states[param][name] = _shards.split_where_it_is(param, state[name])
             for name in (each + SCALES for each in family.states if each + CODES in state):
                 states[param][name] = _scales.read(
                     owner, f"{where}[{name!r}]", state.get(name), param
@@ -174,10 +176,9 @@ def _group_states(
     return states
 
 
-def _check_state(
-    owner: str, name: str, state: State, param: torch.Tensor, family: Family, needed: Sequence[str]
-) -> None:
+def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
     present = [str(key).removesuffix(CODES) for key, value in state.items() if value is not None]
+    needed = family.states_to_load(present)
     foreign = _STATES_OF_ALL_RULES - set(family.states)
     if not {"step", *needed} <= set(present) or foreign & set(present):
         refuse(owner, name, f"the keys {['step', *(needed or family.states)]}", present)

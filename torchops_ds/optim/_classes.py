@@ -6,12 +6,11 @@ import torch
 from torch.optim.optimizer import ParamsT
 
 from .._checks import NON_NEGATIVE, refuse
-from .._muon import op as muon
-from .._muon.iteration import Iteration
-from .._rules import Input, Rule
+from .._rules import Rule
 from ..swap._arguments import PathArgument, encoded_path
 from ._driver import FusedOptimizer
 from ._family import Family
+from ._muon_family import MuonFamily
 from ._options import check_number, switch
 from ._values import Group
 
@@ -286,46 +285,6 @@ class FusedAdagrad(FusedOptimizer):
             return super().state_dict()
 
 
-class _MuonFamily(Family):
-    has_counts = False
-    exchanges_shards = True
-
-    def __init__(self) -> None:
-        super().__init__("adam")
-        adam = self.rules[0]
-        self.rules = [adam._replace(inputs=tuple(map(self._of_adamw, adam.inputs))), muon.RULE]
-        self.inputs = (*self.rules[0].inputs, *muon.RULE.inputs)
-        self.states = (*muon.RULE.states, *adam.states)
-
-    @staticmethod
-    def _of_adamw(declared: Input) -> Input:
-        if declared.name == "eps":
-            return declared._replace(key="adam_eps", label="adam_eps")
-        return declared._replace(key="") if declared.kind == "flag" else declared
-
-    def rule_of(self, group: Group, param: torch.Tensor) -> Rule:
-        wanted = group.get("use_muon")
-        return self.rules[1] if (wanted is None or wanted) and param.dim() >= 2 else self.rules[0]
-
-    def states_to_load(self, group: Group, param: torch.Tensor) -> tuple[str, ...]:
-        return self.rule_of(group, param).states
-
-    def split(self, group: Group, indices: list[int]) -> list[tuple[Rule, list[int]]]:
-        shares = [
-            (rule, [i for i in indices if self.rule_of(group, group["params"][i]).op == rule.op])
-            for rule in self.rules
-        ]
-        return [share for share in shares if share[1]]
-
-    def common_rule(self, groups: list[Group]) -> None:
-        return None
-
-    def check(self, owner: str, group: Group) -> None:
-        Iteration.read(owner, group)
-        if group.get("use_muon") is not None:
-            switch(owner, "use_muon", group["use_muon"])
-
-
 class FusedMuon(FusedOptimizer):
     """Muon for the matrices of a model, and AdamW for the rest. For a matrix::
 
@@ -347,7 +306,7 @@ class FusedMuon(FusedOptimizer):
     tensor([[0.9582, 1.0557]])
     """
 
-    _family = _MuonFamily()
+    _family = MuonFamily()
 
     def __init__(
         self,
@@ -369,3 +328,9 @@ class FusedMuon(FusedOptimizer):
         defaults.update(nesterov=nesterov, ns_coefficients=ns_coefficients, eps=eps)
         defaults.update(ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
         super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)
+
+    def add_param_group(self, param_group: Group) -> None:
+        group = param_group if isinstance(param_group, dict) else {}
+        if "eps" in group and group.get("use_muon") is not None and not group["use_muon"]:
+            group.setdefault("adam_eps", group["eps"])  # there it can mean nothing else
+        super().add_param_group(param_group)

@@ -187,7 +187,7 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         """A backward pass inside this block updates each parameter as its gradient arrives.
 
         The gradients are freed as it goes. Leaving the block ends the step: the result is that of
-        `backward()`, `step()` and `zero_grad()`. Clipping and GradScaler are refused.
+        `backward()`, `step()` and `zero_grad()`. It cannot clip, or take a GradScaler's loss.
         """
         return StepInBackward(self)
 

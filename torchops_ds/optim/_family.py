@@ -1,5 +1,7 @@
 """All that the driver knows of an optimizer class."""
 
+from collections.abc import Sequence
+
 import torch
 
 from .._rules import RULES, Rule
@@ -26,8 +28,12 @@ class Family:
     def rule_of_group(self, group: Group) -> Rule:
         return self.rules[0]
 
-    def states_to_load(self, group: Group, param: torch.Tensor) -> tuple[str, ...]:
-        """Those that a checkpoint's state must have."""
+    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
+        """A checkpoint's group, which another class may have written, in our words."""
+        return theirs
+
+    def states_to_load(self, present: Sequence[str]) -> tuple[str, ...]:
+        """Those that a checkpoint's state must have, beside these."""
         return self.needed_states
 
     def split(self, group: Group, indices: list[int]) -> list[tuple[Rule, list[int]]]:

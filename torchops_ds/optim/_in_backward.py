@@ -27,6 +27,7 @@ from . import _backward_graph, _batch, _options, _reports, _shards
 _BUCKET_BYTES = 4 << 20
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward)
+_READING_A_GRAD = torch.Tensor.grad.__get__  # type: ignore[union-attr]
 _SIGNATURES = {function: inspect.signature(function) for function in _BACKWARDS}
 
 
@@ -34,6 +35,8 @@ class _Bucket:
     def __init__(self) -> None:
         self.indices: dict[int, list[int]] = defaultdict(list)
         self.size = 0
+        self.idle_ranks = 0
+        """Where each takes whole matrices, how many would have less to do than the others."""
 
 
 class _Pass:
@@ -79,7 +82,9 @@ class _Pass:
             bucket.indices[number].append(index)
             # Of the whole DTensor, so that all ranks cut their buckets alike.
             bucket.size += param.numel() * param.element_size()
-            if bucket.size >= _BUCKET_BYTES:
+            if self._optimizer._family.exchanges_shards and _is_sharded_matrix(param):
+                bucket.idle_ranks = (bucket.idle_ranks or _shards.Sharding(param).ranks()) - 1
+            if bucket.size >= _BUCKET_BYTES and not bucket.idle_ranks:
                 self._step(self._buckets.pop(key))
 
     @internals.never_traced
@@ -88,13 +93,29 @@ class _Pass:
         optimizer = self._optimizer
         chosen = [(number, sorted(indices)) for number, indices in bucket.indices.items()]
         batches = optimizer._batches(chosen, self._firsts)
+        for batch in batches:
+            _await_offloaded_shards(batch)
         outcomes = optimizer._check_and_update(batches, {}, tidy=False)
         for batch in batches:
             self.stepped += len(batch.owners)
+            if batch.place.sharding is not None and batch.place.device.type == "cuda":
+                for grad in batch.grads:  # FSDP2 may have made it on another stream
+                    grad.record_stream(torch.cuda.current_stream(grad.device))
             batch.grads = []
             for param in batch.owners:
                 param.grad = None
         self.outcomes += [outcome for outcome in outcomes if outcome[1] is not None]
+
+
+def _await_offloaded_shards(batch: _batch.Batch) -> None:
+    """In torch 2.11, FSDP2's CPU offload calls hooks while the gradient is still on its way."""
+    sharding = batch.place.sharding
+    if sharding is not None and batch.place.device.type == "cpu" != sharding.mesh.device_type:
+        torch.accelerator.current_stream().synchronize()
+
+
+def _is_sharded_matrix(param: torch.Tensor) -> bool:
+    return _shards.is_sharded(param) and param.dim() >= 2
 
 
 def _stream_or_device(device: torch.device) -> Any:
@@ -108,10 +129,13 @@ class _BackwardWatch(TorchFunctionMode):
     def __init__(self, run: Callable[..., None]) -> None:
         super().__init__()
         self._run = run
+        self.on_reading_a_grad: Callable[[], None] | None = None
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         if func is torch.Tensor.backward or func is torch.autograd.backward:
             return self._run(func, args, kwargs or {})
+        if self.on_reading_a_grad is not None and func == _READING_A_GRAD:
+            self.on_reading_a_grad()
         return func(*args, **(kwargs or {}))
 
 
@@ -168,6 +192,16 @@ class StepInBackward:
         self._check(chosen)
         self._pass = _Pass(self._optimizer, self._owner)
         self._pass.run(lambda: function(*args, **kwargs), chosen)
+        if self._pass.stepped:
+            self._watch.on_reading_a_grad = self._expect_no_late_clipping
+
+    @internals.never_traced
+    def _expect_no_late_clipping(self) -> None:
+        if internals.is_within_torchs_clipping():
+            raise RuntimeError(
+                f"{self._owner}: expected no clipping, got clip_grad_norm_ or clip_grad_value_ "
+                "after the gradients were used, unclipped, and freed"
+            )
 
     def _choose(self, given: dict[str, Any]) -> list[tuple[int, list[int]]]:
         """The parameters that may step early. See Note [Waiting is always right]."""
@@ -190,17 +224,23 @@ class StepInBackward:
         return sharded
 
     def _reason_to_wait(self, given: dict[str, Any]) -> str | None:
-        """Refuses a scaled loss, which waiting would not help."""
+        """Refuses what waiting would not help."""
         nodes = _backward_graph.nodes_behind(next(iter(given.values())))
         if _backward_graph.has_scaled_loss(self._optimizer, nodes):
             expected = "no GradScaler (it needs all gradients to decide on a step)"
             refuse(self._owner, "loss", expected, "a scaled one")
+        if sparse := _backward_graph.sparse_embeddings(nodes):
+            ours = self._optimizer._groups_by_param()
+            if any(weight in ours for weight in sparse):
+                refuse(self._owner, "grads", "dense tensors", "an Embedding with sparse=True")
         if given.get("retain_graph") or given.get("create_graph"):
             return "a retained graph needs the weights as they are"
         if name := _backward_graph.reentrant_function(nodes):
             return f"{name} may add to any of them (checkpoint with use_reentrant=False)"
         if internals.has_step_pre_hooks(self._optimizer):
             return "the optimizer's step pre-hooks may read them"
+        if getattr(self._optimizer.step, "__qualname__", "") != "FusedOptimizer.step":
+            return "the optimizer's step() is overridden, and may read them"
         if internals.is_autograd_compiled():
             return "compiled autograd may read a weight after its hook"
         return None

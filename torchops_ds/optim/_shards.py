@@ -112,6 +112,12 @@ def split_like(param: Any, whole: torch.Tensor) -> torch.Tensor:
     return distribute_tensor(whole.detach(), mesh, placements, src_data_rank=None)
 
 
+def split_where_it_is(param: Any, whole: torch.Tensor) -> torch.Tensor:
+    """`split_like`, with the shard back on the device of `whole`: the mesh's may have no room."""
+    split = split_like(param, whole)
+    return split if split is whole else spread_like(param, local(split).to(whole.device))
+
+
 def first_position(param: Any) -> int:
     """Where this shard starts in the parameter's random stream.
 

@@ -92,11 +92,13 @@ def _orders(
 
 def complete(store: Store, family: Family, members: Iterable[Member], states: Any) -> None:
     """Give each parameter the state that it lacks. What it has in another encoding is converted."""
-    orders = []
+    orders, outdated = [], []
     for param, group in members:
         state, names = states[param], family.rule_of(group, param).states
         arrays = _encoding.arrays(param, group, names)
         begins = any(state.get(name) is None and name + CODES not in state for name in names)
+        if begins:  # another rule's would not fit the new count
+            outdated += [(state, name) for name in family.states if name not in names]
         if "step" not in state or (begins and not family.has_counts):
             taken = bool(names) and not begins and not family.has_counts
             orders.append(_Order(state, "step", param, torch.float32, float(taken)))
@@ -110,6 +112,9 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
     for order in orders:
         for other in _encoding.replaced_by(order.name):
             order.state.pop(other, None)
+    for state, name in outdated:
+        for each in (name, *_encoding.replaced_by(name)):
+            state.pop(each, None)
 
 
 def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: Any) -> bool:

@@ -218,7 +218,7 @@ class Stepper:
         """Without `tidy`, the time does not depend on the parameters outside the batches."""
         store = self._store
         with self._lock, lasting_tensors(), store.stepping():
-            self._gather_state(batches)
+            self._gather_state(batches, check_all=self._token is not None)
             if tidy:
                 self._tidy()
             if store.offloads:  # the host waits once for all batches

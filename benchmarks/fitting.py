@@ -1,0 +1,121 @@
+"""Models that do not fit: the device's peak in each mode, and what a step in backward costs."""
+
+import argparse
+import importlib
+import math
+import subprocess
+import sys
+from collections.abc import Callable, Iterator, Sequence
+
+import torch
+
+from torchops_ds.optim import FusedAdam
+
+from .harness import Contender, Result, Seconds, compare, timed
+from .peers import SEVEN_BYTES
+from .workloads import GPT2, Shapes, parameters
+
+Params = Sequence[torch.Tensor]
+
+TOKENS = 256
+_FIXED_BYTES = 64 << 20
+_MODES = {
+    "a plain step": (False, False, 7.1),
+    "the step inside backward": (True, False, 5.1),
+    "cpu_offload": (False, True, 4.1),
+    "both": (True, True, 2.0),
+}
+
+
+def _finish(optimizer: FusedAdam, loss: torch.Tensor, inside: bool) -> None:
+    if inside:
+        with optimizer.step_in_backward():
+            loss.backward()
+    else:
+        loss.backward()
+        optimizer.step()
+        optimizer.zero_grad()
+
+
+def _loss_without_activations(params: Params) -> torch.Tensor:
+    return torch.stack([param.view(-1)[0] for param in params]).sum()
+
+
+def _peak(shapes: Shapes, inside: bool, offload: bool) -> int:
+    device = torch.accelerator.current_accelerator()
+    model = torch.nn.ParameterList(torch.ones(shape).bfloat16().to(device) for shape in shapes)
+    optimizer = FusedAdam(params := [*model], cpu_offload=offload, **SEVEN_BYTES)
+    weights = {name: torch.ones(()).expand(p.shape) for name, p in model.named_parameters()}
+    optimizer.set_master_weights(model, weights)  # so that the step finds all its state there
+    torch.accelerator.reset_peak_memory_stats()
+    _finish(optimizer, _loss_without_activations(params), inside)
+    return torch.accelerator.max_memory_allocated()
+
+
+def _print_peaks() -> None:
+    if not torch.accelerator.is_available():
+        importlib.import_module("examples.toy_device")
+    print(f"On {torch.accelerator.current_accelerator()}; the slope is from 6 layers to 12.")
+    whole, half = GPT2, GPT2[: 2 + 6 * 12]
+    counts = [sum(map(math.prod, shapes)) for shapes in (whole, half)]
+    for name, (inside, offload, target) in _MODES.items():
+        peaks = [_peak(shapes, inside, offload) for shapes in (whole, half)]
+        slope = (peaks[0] - peaks[1]) / (counts[0] - counts[1])
+        allowed = target * counts[0] + _FIXED_BYTES + 2 * max(map(math.prod, whole))
+        verdict = "met" if peaks[0] <= allowed and round(slope, 2) <= target else "MISSED"
+        print(
+            f"{name}: {peaks[0] / 2**20:.0f} MiB of {allowed / 2**20:.0f} allowed; "
+            f"{slope:.3f} bytes a parameter; target {target} {verdict}"
+        )
+
+
+def _gpt2_loss(params: Params) -> torch.Tensor:
+    """In float32, which every CPU is fast in."""
+    functional, (tokens, places, *rest) = torch.nn.functional, [p.float() for p in params]
+    ids = torch.arange(TOKENS)
+    x = tokens[ids] + places[ids]
+    for first in range(0, len(rest) - 2, 12):
+        g1, b1, qkv, b2, out, b3, g2, b4, up, b5, down, b6 = rest[first : first + 12]
+        heads = torch.addmm(b2, functional.layer_norm(x, g1.shape, g1, b1), qkv)
+        q, k, v = heads.view(1, TOKENS, 3, 12, -1).permute(2, 0, 3, 1, 4)
+        mixed = functional.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + torch.addmm(b3, mixed[0].transpose(0, 1).flatten(1), out)
+        hidden = torch.addmm(b5, functional.layer_norm(x, g2.shape, g2, b4), up)
+        x = x + torch.addmm(b6, functional.gelu(hidden), down)
+    logits = functional.layer_norm(x, x.shape[1:], rest[-2], rest[-1]) @ tokens.T
+    return functional.cross_entropy(logits, ids)
+
+
+def _pass(shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: bool) -> Contender:
+    optimizer = FusedAdam(params := parameters(shapes, torch.bfloat16), 1e-6, **SEVEN_BYTES)
+    optimizer.zero_grad()
+
+    def run() -> Seconds:
+        loss = loss_of(params)
+        return timed(lambda: _finish(optimizer, loss, inside))
+
+    return run
+
+
+def run(options: argparse.Namespace) -> Iterator[Result]:
+    if options.only in (title := f"Backward and step in 7 bytes, GPT-2, {TOKENS} tokens"):
+        ways = {
+            "step inside": _pass(GPT2, _gpt2_loss, True),
+            "apart": _pass(GPT2, _gpt2_loss, False),
+        }
+        yield compare(title, ways, options.rounds, {"apart": 1 / 1.05})
+        del ways
+    if options.only in (title := "Backward and step in 7 bytes, tensors of 8 x 96"):
+        ways = {
+            f"{way}, {count:,}": _pass([(8, 96)] * count, _loss_without_activations, way != "apart")
+            for way, count in [("step inside", 10_000), ("step inside", 1000), ("apart", 10_000)]
+        }
+        yield compare(title, ways, options.rounds, {"step inside, 1,000": 1 / 12})
+    if options.only in (title := "The device's peak in 7 bytes, GPT-2"):
+        # A process cannot give the toy device back.
+        notes = subprocess.check_output([sys.executable, "-m", __name__], text=True).splitlines()
+        yield Result(title, {}, notes=notes)
+
+
+if __name__ == "__main__":
+    _print_peaks()
