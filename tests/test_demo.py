@@ -75,6 +75,7 @@ def test_so_does_a_run_from_scratch(tmp_path):
 @pytest.mark.slow
 def test_muon_from_scratch_reaches_the_loss_of_torchs():
     output = run_python("examples/muon_from_scratch.py", timeout=3000).stdout
+    print(output)
     theirs, *ours = ([*map(float, re.findall(r"\d\.\d+", line))] for line in output.splitlines())
     assert len(ours) == 2 and max(theirs) < 2.1
     for losses in ours:
@@ -93,4 +94,5 @@ def test_distilgpt2_learns_alike_in_each_way_of_saving_memory(tmp_path):
         and offloaded < plain - 3
         and both == in_file == pytest.approx(inside - 3, abs=0.5)
     )
-    assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.01
+    assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.05
+    assert after[0] == after[1] and after[2] == after[3] == after[4]
