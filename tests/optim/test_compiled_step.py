@@ -15,6 +15,7 @@ from tests.support.training import (
     compiled,
     each_optimizer,
     each_optimizer_in_time,
+    each_with_a_packed_step,
     give_grads,
     ones,
     parameters,
@@ -141,7 +142,7 @@ def test_forward_backward_and_step_are_one_graph(device, kind):
     assert counter.frame_count == 1
 
 
-@each_optimizer_in_time
+@each_with_a_packed_step
 @pytest.mark.parametrize("sets_change", [False, True])
 def test_inductor_hands_the_kernel_the_callers_memory(kind, sets_change):
     params = ones("cpu", 4, size=(1024, 1024))

@@ -11,6 +11,7 @@ from tests.support.training import (
     build,
     compiled,
     each_optimizer_in_time,
+    each_with_a_packed_step,
     give_grads,
     params_of,
     snapshot,
@@ -55,7 +56,7 @@ def test_fifty_loads_take_one_graph(device, kind):
     assert graphs_of(run) == 1
 
 
-@each_optimizer_in_time
+@each_with_a_packed_step
 def test_fifty_sets_of_gradients_take_two_graphs(device, kind):
     def run(prepare):
         optimizer, params = experts(kind, device, max_grad_norm=1.0)

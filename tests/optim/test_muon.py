@@ -2,6 +2,7 @@
 
 import copy
 import math
+from unittest import mock
 
 import pytest
 import torch
@@ -11,7 +12,7 @@ from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
 from torchops_ds import _torch_internals as internals
 from torchops_ds._conformance import reference
-from torchops_ds._muon import exchange, orthogonal, rounds
+from torchops_ds._muon import exchange, op, orthogonal, rounds
 from torchops_ds._muon.iteration import Iteration
 from torchops_ds.optim import FusedMuon
 
@@ -275,3 +276,14 @@ def test_a_compiled_step_calls_the_op(device, fresh_compiler):
         step()
     assert_same_bits(snapshot(ours), snapshot(train(eager, range(3))))
     assert counter.frame_count == 1 and "fused_muon_" in counter.graphs[0].code
+
+
+@pytest.mark.slow
+def test_inductor_hands_the_op_the_callers_memory(fresh_compiler):
+    optimizer = FusedMuon(params := parameters(WIDE_TALL_AND_SQUARE))
+    with mock.patch.object(op._Call, "run", autospec=True) as run:
+        train(optimizer, [0], torch.compile(optimizer.step, fullgraph=True))
+    call, buffers = run.call_args.args[0], [optimizer.state[p]["momentum_buffer"] for p in params]
+    assert [x.data_ptr() for x in call.params + call.buffers] == [
+        x.data_ptr() for x in params + buffers
+    ]

@@ -1,6 +1,7 @@
 """`with optimizer.step_in_backward():` against backward, step and zero_grad."""
 
 import contextlib
+import signal
 import warnings
 from unittest import mock
 
@@ -369,3 +370,21 @@ def test_after_an_exception_each_parameter_has_stepped_or_not():
         before = contents(optimizer)
         loss_at(model, 1).backward()
     assert_same_bits(contents(optimizer), before)
+
+
+def test_ctrl_c_leaves_no_gradient_that_has_been_used():
+    def interrupted(*arguments):
+        outcomes = update(*arguments)
+        signal.raise_signal(signal.SIGINT)
+        return outcomes
+
+    (model, optimizer), update = build(), _stepper.update
+    with (
+        mock.patch.object(_stepper, "update", interrupted),
+        pytest.warns(RuntimeWarning, match="an exception left the block"),
+        pytest.raises(KeyboardInterrupt),
+        step_inside(optimizer),
+    ):
+        loss_at(model, 0).backward()
+    stepped = [param for param, state in optimizer.state.items() if state]
+    assert stepped and all(param.grad is None for param in stepped)

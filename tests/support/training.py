@@ -58,17 +58,18 @@ MODES = {
 FLOAT_MODES = [mode for mode, (_, options) in MODES.items() if "extra_weight_bits" not in options]
 
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS, ids=lambda make: make.__name__)
-each_optimizer_in_time = pytest.mark.parametrize(
-    "kind",
-    [
-        pytest.param(
-            make, marks=[] if make in (optim.FusedAdam, optim.FusedLamb) else pytest.mark.slow
-        )
-        for make in OPTIMIZERS
-    ],
-)
-"""For costly tests. `make test` takes one rule of one pass and one of two, and leaves the rest."""
 each_mode = pytest.mark.parametrize("mode", MODES)
+
+
+def _in_time(kinds):
+    """For costly tests. `make test` takes only a rule of one pass and one of two."""
+    quick = (optim.FusedAdam, optim.FusedLamb)
+    marked = [pytest.param(k, marks=[] if k in quick else pytest.mark.slow) for k in kinds]
+    return pytest.mark.parametrize("kind", marked)
+
+
+each_optimizer_in_time = _in_time(OPTIMIZERS)
+each_with_a_packed_step = _in_time([kind for kind in OPTIMIZERS if kind is not Muon])
 
 
 def ones(device, count=1, dtype=torch.float32, size=5):

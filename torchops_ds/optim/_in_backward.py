@@ -21,6 +21,7 @@ from torch.overrides import TorchFunctionMode
 
 from .. import _torch_internals as internals
 from .._checks import refuse
+from ..swap._interrupts import deferred_interrupt
 from . import _backward_graph, _batch, _options, _reports, _shards
 
 # A call costs little beside so many bytes of gradients, and they still fit a cache.
@@ -89,6 +90,7 @@ class _Pass:
 
     @internals.never_traced
     @torch.no_grad()
+    @deferred_interrupt()  # a gradient that has been used must not stay
     def _step(self, bucket: _Bucket) -> None:
         optimizer = self._optimizer
         chosen = [(number, sorted(indices)) for number, indices in bucket.indices.items()]
