@@ -15,7 +15,10 @@ def accesses():
         name, states = rule.name.title().replace("_", ""), len(rule.states)
         if rule.measure_op:
             yield f"{name}7Measure", (2 + states, states)
-        yield f"{name}6Update", (1 + states, 1) if rule.measure_op else (2 + states, 1 + states)
+            yield f"{name}6Update", (1 + states, 1)
+        else:
+            reads_weight = rule.name != "muon_direction"
+            yield f"{name}6Update", (reads_weight + 1 + states, 1 + states)
 
 
 ACCESSES = dict(accesses())

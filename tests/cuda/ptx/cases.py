@@ -9,7 +9,7 @@ import torch
 from tests.cuda import limits
 from tests.cuda.optimizers import everything, with_all_widths
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS
+from tests.support.training import OPTIMIZERS, Muon
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._rules import COMPUTING_OPS
@@ -128,7 +128,8 @@ def test_addresses_change_no_bit(kind):
     assert_same_bits(everything(shifted), everything(aligned))
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+# This capture keeps our launches alone, and Muon has torch's between them.
+@pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind is not Muon])
 def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     lr, found_inf = torch.tensor(0.1), torch.tensor(0.0)
     eager, captured = (with_all_widths(kind, CPU, lr=lr) for _ in range(2))
