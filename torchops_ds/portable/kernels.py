@@ -26,7 +26,10 @@ def _grad_norm(call: Call, settings: Settings) -> torch.Tensor:
 @torch.no_grad()
 def portable_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor | None:
     call = Call(op, *arguments, **options)
-    rule, action, settings = call.op.rule, call.op.action, Settings(call)
+    rule, action = call.op.rule, call.op.action
+    if rule and not rule.measure_op and not call.count:
+        return None  # with no tensors to name a device, the scalars would be brought to the host
+    settings = Settings(call)
     if rule is None:
         return _grad_norm(call, settings) if action == "norm" else None
     update = getattr(rules, rule.name)
