@@ -372,7 +372,11 @@ def test_after_an_exception_each_parameter_has_stepped_or_not():
     assert_same_bits(contents(optimizer), before)
 
 
-def test_ctrl_c_leaves_no_gradient_that_has_been_used():
+def test_ctrl_c_leaves_no_gradient_that_has_been_used(request):
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
     def interrupted(*arguments):
         outcomes = update(*arguments)
         signal.raise_signal(signal.SIGINT)

@@ -21,6 +21,9 @@ from .library import built_ptx, controlled, library, load
 CPU = torch.device("cpu")
 NO_RESERVE = 0x4000  # MAP_NORESERVE, which the mmap module has from Python 3.13 on
 
+# Muon's step is several of our ops, with torch's between them, which no capture here keeps.
+each_of_one_op = pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind is not Muon])
+
 
 @pytest.mark.parametrize("op", COMPUTING_OPS)
 def test_conformance(op):
@@ -128,8 +131,7 @@ def test_addresses_change_no_bit(kind):
     assert_same_bits(everything(shifted), everything(aligned))
 
 
-# This capture keeps our launches alone, and Muon has torch's between them.
-@pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind is not Muon])
+@each_of_one_op
 def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     lr, found_inf = torch.tensor(0.1), torch.tensor(0.0)
     eager, captured = (with_all_widths(kind, CPU, lr=lr) for _ in range(2))
@@ -148,7 +150,7 @@ def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     assert_same_bits(everything(captured), everything(eager))
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@each_of_one_op
 def test_running_out_of_memory_changes_nothing(kind):
     optimizer = with_all_widths(kind, CPU, one_group=True)
     with controlled() as seen:
