@@ -36,6 +36,7 @@ class Rule(NamedTuple):
     name: str
     states: tuple[str, ...]
     never_negative: tuple[bool, ...]
+    fine_codes: bool
     inputs: tuple[Input, ...]
     op: str
     measure_op: str | None
@@ -59,8 +60,8 @@ def _input(name: str, kind: str, valid: Any, preset: float, label: str, at_most:
 
 
 RULES = {
-    name: Rule(number, name, (*states,), (*signs,), tuple(_input(*each) for each in inputs), *ops)
-    for number, (name, states, signs, inputs, *ops) in enumerate(_C.rules())
+    name: Rule(number, name, (*states,), (*signs,), fine, tuple(_input(*i) for i in inputs), *ops)
+    for number, (name, states, signs, fine, inputs, *ops) in enumerate(_C.rules())
 }
 OPS = {
     name: Op(name, schema, [*RULES.values()][rule] if rule >= 0 else None, action, meanings)

@@ -1,12 +1,14 @@
 """8-bit state on shards that are uneven or empty, and that cut its blocks anywhere."""
 
+import re
+
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Shard
 
-from tests.support.training import SEVEN_BYTES, each_optimizer_in_time
+from tests.support.training import SEVEN_BYTES, Muon, each_optimizer_in_time
 from torchops_ds._conformance import formats
 from torchops_ds.optim import FusedAdam
 
@@ -47,9 +49,9 @@ def values(model, optimizer):
     for number, param in enumerate(model.parameters()):
         state = optimizer.state[param]
         for name in (name for name in state if name.endswith("_codes")):
-            wide, scales = state[name].double(), state[name.replace("codes", "scales")]
+            wide, scales = state[name].double(), state[re.sub("(fine_)?codes", "scales", name)]
             codes, local = (getattr(x, "_local_tensor", x) for x in (state[name], wide))
-            local.copy_(formats.decode(codes, scales))
+            local.copy_((formats.decode_fine if "fine" in name else formats.decode)(codes, scales))
             found[f"{name} {number}"] = whole(wide)
     return found
 
@@ -73,6 +75,14 @@ def resume(kind, sharded, folder, layout, options):
     return loaded, values(model, optimizer)
 
 
+def expect_same_but_for_fine_codes(loaded, saved):
+    """In another block, a value may move by half a step, which is 1/64 of the largest at most."""
+    assert loaded.keys() == saved.keys()
+    for name, value in saved.items():
+        atol = value.abs().max() / 64 if "fine" in name else 0
+        torch.testing.assert_close(loaded[name], value, rtol=0, atol=float(atol))
+
+
 @each_optimizer_in_time
 @pytest.mark.parametrize(
     ("ranks", "sharded"),
@@ -83,6 +93,9 @@ def test_two_ranks_resume_at_any_world_size(request, two_ranks, tmp_path, kind, 
     for loaded, their_end in request.getfixturevalue(ranks).run(
         resume, kind, sharded, tmp_path, {}, {}
     ):
+        if kind is Muon and ranks != "two_ranks":
+            expect_same_but_for_fine_codes(loaded, saved)
+            continue
         assert_same(loaded, saved)
         # LAMB adds its norms in another order.
         assert_close(

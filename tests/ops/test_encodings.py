@@ -8,7 +8,7 @@ import torch
 from tests.support.steps import assert_same_bits
 from torchops_ds._conformance import formats, suite
 from torchops_ds._rules import TWINS
-from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedSGD
+from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedMuon, FusedSGD
 from torchops_ds.portable import rounding
 
 from .test_values import assert_conforms
@@ -26,10 +26,10 @@ def test_opcheck(device, op):
     check.run()
 
 
-def of_every_size(octaves):
-    """Blocks at every scale, each spread over more than a code's range, and special values."""
+def of_every_size(octaves, spread=24):
+    """Blocks at every scale, each spread over so many octaves, and special values."""
     centres = torch.linspace(-octaves - 20, octaves, 300).repeat_interleave(128)[:-37]
-    values = torch.randn(len(centres)) * torch.exp2(centres - 24 * torch.rand(len(centres)))
+    values = torch.randn(len(centres)) * torch.exp2(centres - spread * torch.rand(len(centres)))
     for start, special in enumerate([0.0, math.inf, -math.inf, math.nan]):
         values[start::1009] = special
     values[128:256], values[256:384] = 0, math.nan
@@ -68,6 +68,67 @@ def test_every_code_is_decoded_as_the_format_says(every_kernel, scale):
     state["momentum_buffer_scales"].fill_(scale)
     optimizer.step()
     assert_same_bits(-param.cpu().double(), formats.decode(codes, torch.tensor([scale] * 2)))
+
+
+def muons_first_pass(grad, codes, scales, momentum):
+    """Returns the new momentum, as it is before it is stored."""
+    direction, step = torch.empty_like(grad, dtype=torch.float32), grad.new_zeros(()).float()
+    scalars = map(torch.tensor, (0.1, momentum, 0.0))
+    torch.ops.deepspeed._encoded_muon_direction_(
+        [direction],
+        [grad],
+        [codes],
+        [step],
+        *scalars,
+        nesterov=False,
+        rounding_keys=[0],
+        scales=[scales],
+    )
+    return direction
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_fine_codes_and_scales_are_the_formats(every_kernel, dtype):
+    grad = torch.cat([of_every_size(128, spread) for spread in (4, 40)]).to(dtype) + 0
+    codes = torch.zeros_like(grad, dtype=torch.int8, device=every_kernel)
+    scales = codes.new_zeros(600, dtype=torch.uint8)
+    muons_first_pass(grad.to(every_kernel), codes, scales, momentum=0.0)
+    bits = rounding.draw(grad, 0, torch.tensor(1))
+    narrow = formats.rounded(grad, 7, (bits % 2**16).double() / 2**16)
+    expected = formats.fine_scales(narrow)
+    assert_same_bits(scales.cpu(), expected)
+    chance = (bits // 2**16).double() / 2**16
+    assert_same_bits(codes.cpu(), formats.encode_fine(narrow, expected, chance))
+    assert len(codes.unique()) == 256 and len(scales.unique()) > 150 and scales.min() == 0
+
+
+@pytest.mark.parametrize("scale", [0, 1, 4, 100, 251])
+def test_every_fine_code_is_decoded_as_the_format_says_and_kept(every_kernel, scale):
+    first = torch.arange(-128, 128).to(torch.int8)
+    codes, scales = (
+        first.to(every_kernel, copy=True),
+        torch.tensor([scale] * 2).to(every_kernel).byte(),
+    )
+    found = muons_first_pass(-torch.zeros(256, device=every_kernel), codes, scales, momentum=1.0)
+    assert_same_bits(found.cpu().double(), formats.decode_fine(first, torch.tensor([scale] * 2)))
+    assert_same_bits(codes.cpu(), first)
+    assert scales.tolist() == [scale] * 2
+
+
+def test_a_fine_momentum_fades_as_a_float_does_beside_a_large_one(device):
+    """Rounding to nearest would hold the small ones still, and Muon would magnify them."""
+    param = torch.zeros(2048, 128, device=device)
+    optimizer = FusedMuon([param], momentum=0.95, ns_steps=0, state_dtype=torch.int8)
+    param.grad = torch.ones_like(param)
+    for _ in range(30):
+        optimizer.step()
+        param.grad[:, 1:] = 0
+    state = optimizer.state[param]
+    found = formats.decode_fine(
+        *(state[f"momentum_buffer_{x}"].cpu() for x in ("fine_codes", "scales"))
+    )
+    assert found[:, 1:].mean().item() == pytest.approx(0.05 * 0.95**29, rel=0.01)
+    assert found[:, 0].mean().item() == pytest.approx(1 - 0.95**30, rel=0.01)
 
 
 @pytest.mark.parametrize("bits", [8, 16])

@@ -11,7 +11,7 @@ from torch import nn
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
 from torchops_ds import _torch_internals as internals
-from torchops_ds._conformance import reference
+from torchops_ds._conformance import formats, reference
 from torchops_ds._muon import exchange, op, orthogonal, rounds
 from torchops_ds._muon.iteration import Iteration
 from torchops_ds.optim import FusedMuon
@@ -114,6 +114,55 @@ def test_a_group_that_changes_its_rule_starts_its_state_anew():
         optimizer.load_state_dict(through_a_file(optimizer))
         state = train(optimizer, [2]).state[params[0]]
         assert state.keys() == {"step", *names} and state["step"] == 1
+
+
+def momentum_in(state):
+    if "momentum_buffer" in state:
+        return state["momentum_buffer"].double().cpu()
+    is_fine = "momentum_buffer_fine_codes" in state
+    codes = state["momentum_buffer_fine_codes" if is_fine else "momentum_buffer_codes"]
+    decode = formats.decode_fine if is_fine else formats.decode
+    return decode(codes.cpu(), state["momentum_buffer_scales"].cpu())
+
+
+def test_8_bit_momentum_stays_within_4_percent_of_float(back_end):
+    """With 3 bits of mantissa it strays by 14%, and a model trains worse."""
+    ours, wide = (
+        train(FusedMuon(parameters([(24, 96)], back_end), state_dtype=dtype), range(60))
+        for dtype in (torch.int8, None)
+    )
+    assert distance(*(momentum_in(*each.state.values()) for each in (ours, wide))) < 0.04
+
+
+@pytest.mark.parametrize("saved_as", ["floats", "codes"])
+def test_a_momentum_in_another_encoding_loads_as_the_nearest_fine_codes(device, saved_as):
+    params = parameters([(9, 37)], device)
+    saved = through_a_file(train(FusedMuon(params), range(3)))
+    state = saved["state"][0]
+    if saved_as == "codes":
+        coarse = formats.rounded(state.pop("momentum_buffer").cpu(), 3, 0.5)
+        names = ("momentum_buffer_codes", "momentum_buffer_scales")
+        state.update(zip(names, formats.encode(coarse, torch.int8), strict=True))
+    optimizer = FusedMuon(params, state_dtype=torch.int8, keep_options=True)
+    optimizer.load_state_dict(saved)
+    scales = formats.fine_scales(narrow := formats.rounded(momentum_in(state), 7, 0.5))
+    expected = {
+        "step": state["step"],
+        "momentum_buffer_fine_codes": formats.encode_fine(narrow, scales, 0.5),
+        "momentum_buffer_scales": scales,
+    }
+    torch.testing.assert_close(
+        optimizer.state[params[0]], expected, rtol=0, atol=0, check_device=False
+    )
+
+
+def test_fine_codes_load_as_floats_exactly(device):
+    params = parameters([(9, 37)], device)
+    saved = through_a_file(train(FusedMuon(params, state_dtype=torch.int8), range(3)))
+    optimizer = FusedMuon(params, keep_options=True)
+    optimizer.load_state_dict(saved)
+    assert optimizer.state[params[0]].keys() == {"step", "momentum_buffer"}
+    assert_same_bits(momentum_in(optimizer.state[params[0]]), momentum_in(saved["state"][0]))
 
 
 @pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)

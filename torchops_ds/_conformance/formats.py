@@ -54,6 +54,30 @@ def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     return codes.to(dtype).view(coarse.shape), scales.to(torch.uint8)
 
 
+def decode_fine(codes: Tensor, scales: Tensor) -> Tensor:
+    size = codes.long() % 128
+    units = torch.where(size < 32, size, (32 + size % 32) * torch.exp2(size // 32 - 1.0))
+    values = (units * torch.exp2(_for_each(scales, codes).double() - 131)).float().double()
+    values = values.masked_fill(size == 127, math.inf)
+    return torch.where(codes < 0, -values, values)
+
+
+def fine_scales(values: Tensor) -> Tensor:
+    """The least with which size 126, which is 248 units, reaches each block's finite values."""
+    sizes = values.nan_to_num(0, 0, 0).abs().flatten()
+    largest = torch.nn.functional.pad(sizes, (0, -len(sizes) % BLOCK)).view(-1, BLOCK).amax(1)
+    return torch.searchsorted(248 * torch.exp2(torch.arange(256).double() - 131), largest).byte()
+
+
+def encode_fine(values: Tensor, scales: Tensor, chance: Tensor | float) -> Tensor:
+    """Of values with 7 bits of mantissa. `chance` is as in `rounded`."""
+    values = values.nan_to_num(math.inf, math.inf, -math.inf)
+    units = values.abs() / torch.exp2(_for_each(scales, values).double() - 131)
+    size = torch.minimum(units, torch.minimum(32 + units / 2, 64 + units / 4))
+    size = torch.where(values.isfinite(), (size + chance).floor().clamp(max=126), 127)
+    return (size - 128 * values.signbit()).to(torch.int8)
+
+
 def join(weight: Tensor, extra: Tensor) -> Tensor:
     """Below a power of two, numbers lie twice as close."""
     weight, bits = weight.double(), 7 + 8 * extra.dtype.itemsize

@@ -40,7 +40,7 @@ def applies(op: str, case: Case) -> bool:
 def samples_for(op: str, case: Case, device: torch.device) -> list[Sample]:
     own_counts, rule = "steps" in arguments.meanings(op), OPS[op].rule
     return [
-        Sample(case, index, case.step + index % 3 * own_counts, device, rule.states if rule else ())
+        Sample(case, index, case.step + index % 3 * own_counts, device, rule)
         for index in range(len(case.shapes))
     ]
 

@@ -1,12 +1,12 @@
 """The tensors of one parameter in a case, and how closely a result must match the reference."""
 
 import math
-from collections.abc import Sequence
 
 import torch
 from torch import Tensor
 
 from .._checks import NARROW_DTYPES
+from .._rules import Rule
 from ..portable import rounding
 from . import formats, reference
 from .cases import Case
@@ -22,11 +22,13 @@ def arithmetic_error(dtype: torch.dtype) -> float:
 
 class Sample:
     def __init__(
-        self, case: Case, index: int, step: int, device: torch.device, state_names: Sequence[str]
+        self, case: Case, index: int, step: int, device: torch.device, rule: Rule | None
     ) -> None:
         """`step` is the one being taken."""
         self.case, self.index, self.step, self.device = case, index, step, device
-        self.state_names = state_names
+        self.state_names = rule.states if rule else ()
+        self._is_fine = rule is not None and rule.fine_codes
+        self._decode = formats.decode_fine if self._is_fine else formats.decode
         self.dtypes = dtypes = case.dtypes[index % len(case.dtypes)]
         self.operands: dict[str, Operand] = {}
         self._generator = torch.Generator().manual_seed(index)
@@ -36,14 +38,13 @@ class Sample:
         if case.nan_gradient and index == 0:
             grad[5] = math.nan
         self.put("grad", grad.to(dtypes.grad), case.grad_layout)
-        for name in state_names:
+        for name in self.state_names:
             values = self._draw("states")
             values = values if name in reference.SIGNED_STATES else values.abs()
             if case.spike:
                 values.view(-1)[:1] = 2.0**17 if name in reference.SIGNED_STATES else 2.0**34
             if case.codes:
-                dtype = torch.int8 if name in reference.SIGNED_STATES else torch.uint8
-                values, scales = formats.encode(formats.rounded(values, 3, 0.5), dtype)
+                values, scales = self._nearest_codes(name, values)
                 self.put(f"{name} scales", scales)
             self.put(name, values if case.codes else values.to(dtypes.state), case.state_layout)
         self.put("step", torch.tensor(step - 1.0))
@@ -75,7 +76,7 @@ class Sample:
         if not self.case.codes:
             return [self.before(name) for name in self.state_names]
         return [
-            formats.decode(self.operands[name].before, self.operands[f"{name} scales"].before)
+            self._decode(self.operands[name].before, self.operands[f"{name} scales"].before)
             for name in self.state_names
         ]
 
@@ -83,9 +84,7 @@ class Sample:
         states = [self._result(name) for name in self.state_names]
         if not self.case.codes:
             return [*map(exact, states)]
-        return [
-            *map(formats.decode, states, (self._result(f"{n} scales") for n in self.state_names))
-        ]
+        return [*map(self._decode, states, (self._result(f"{n} scales") for n in self.state_names))]
 
     def weight(self) -> Tensor:
         """What the rule moves: the master, except where the parameter has been overwritten."""
@@ -109,7 +108,8 @@ class Sample:
         error = slack + arithmetic_error(dtype) * expected.abs().clamp(min=1)
         low, high = (self._round(role, expected + sign * error) for sign in (-1, 1))
         if not operand.before.is_floating_point():
-            return self._expect_codes(role, low, high)
+            expect_codes = self._expect_fine_codes if self._is_fine else self._expect_codes
+            return expect_codes(role, low, high)
         actual = self._result(role)
         if role == "param" and "extra" in self.operands:
             actual = formats.join(actual, self._result("extra"))
@@ -133,6 +133,18 @@ class Sample:
             limited = [torch.where(each > 0, each.maximum(least), 0) for each in (low, high)]
         expect_between(name, actual, *limited)
         return actual.clamp(low, high)
+
+    def _expect_fine_codes(self, role: str, low: Tensor, high: Tensor) -> Tensor:
+        """`low` and `high` have had the first rounding."""
+        name, scales = self.operands[role].name, self._result(f"{role} scales")
+        low, high = (each.nan_to_num(math.inf) for each in (low, high))
+        sizes = torch.zeros_like(low).clamp(low, high), low.abs().maximum(high.abs())
+        expect_between(f"the scales of {name}", scales, *map(formats.fine_scales, sizes))
+        chance = (self._bits() // 2**16).double() / 2**16
+        limits = (self._decode(formats.encode_fine(x, scales, chance), scales) for x in (low, high))
+        actual = self._decode(self._result(role), scales)
+        expect_between(name, actual, *limits)
+        return actual
 
     def expect_weight(self, expected: Tensor, slack: Tensor | float = 0.0) -> None:
         main, copy = ("master", "param") if "master" in self.operands else ("param", "p_copy")
@@ -159,17 +171,28 @@ class Sample:
         values = 2 * torch.rand(shape, dtype=torch.float64, generator=self._generator) - 1
         return torch.zeros_like(values) if role in self.case.zeros else values + values.sign() / 4
 
+    def _nearest_codes(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
+        if not self._is_fine:
+            dtype = torch.int8 if name in reference.SIGNED_STATES else torch.uint8
+            return formats.encode(formats.rounded(values, 3, 0.5), dtype)
+        scales = formats.fine_scales(values := formats.rounded(values, 7, 0.5))
+        return formats.encode_fine(values, scales, 0.5), scales
+
+    def _bits(self) -> Tensor:
+        role = self.state_names[0] if self.case.codes and self.state_names else "param"
+        return rounding.draw(self.operands[role].before, self.rounding_key, torch.tensor(self.step))
+
     def _round(self, role: str, values: Tensor) -> Tensor:
         dtype, case = self.operands[role].before.dtype, self.case
         has_extra = role == "param" and "extra" in self.operands
         stochastic = case.stochastic_rounding and dtype == torch.bfloat16
         if dtype.is_floating_point and not (has_extra or stochastic):
             return values.to(dtype)
-        ordered = self.operands[self.state_names[0] if case.codes and self.state_names else "param"]
-        bits = rounding.draw(ordered.before, self.rounding_key, torch.tensor(self.step))
-        number = ["param", *self.state_names].index(role)
+        bits, number = self._bits(), ["param", *self.state_names].index(role)
         if has_extra:
             return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
         if stochastic:
             return rounding.round_stochastically(values.float(), bits, number)
+        if self._is_fine:
+            return formats.rounded(values, 7, (bits % 2**16).double() / 2**16)
         return formats.rounded(values, 3, (bits % 2**20).double() / 2**20)

@@ -118,7 +118,8 @@ class Batch:
         """Raises KeyError if some state has yet to be created."""
         states = [state[param] for param in self.owners]
         self.steps = [entry["step"] for entry in states]
-        suffix = _encoding.CODES if _encoding.has_codes(self.group) else ""
+        codes = _encoding.FINE_CODES if self.rule.fine_codes else _encoding.CODES
+        suffix = codes if _encoding.has_codes(self.group) else ""
         arrays = [[entry[name + suffix] for entry in states] for name in self.rule.states]
         if any([array is None for each in arrays for array in each]):  # as torch's SGD allows
             raise KeyError

@@ -12,7 +12,7 @@ from .. import _torch_internals as internals
 from .._checks import dtype_text, refuse, shape_text
 from .._rules import RULES
 from . import _encoding, _handover, _options, _scales, _shards
-from ._encoding import CODES, LOW_BITS, SCALES
+from ._encoding import LOW_BITS, SCALES, codes_in, codes_names
 from ._family import Family
 from ._values import FORMAT_VERSION, Group, normalized, storable
 
@@ -75,7 +75,7 @@ def read(
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
         groups.append({**group, "params": ours["params"], "format_version": FORMAT_VERSION})
         states.append(found)
-    arrays = {name + suffix for name in family.states for suffix in ("", CODES)}
+    arrays = {each for name in family.states for each in (name, *codes_names(name))}
     strays = [k for k, v in unclaimed.items() if isinstance(v, Mapping) and arrays & v.keys()]
     if strays and not any(states):
         expected = "the keys that the groups list under 'params'"
@@ -119,7 +119,7 @@ def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
 
 def _drop_placeholders(owner: str, saved: State, live: State, family: Family) -> None:
     """With `full_state_dict`, torch adds our own arrays to a checkpoint in another encoding."""
-    for encodings in [*((name, name + CODES) for name in family.states), LOW_BITS]:
+    for encodings in [*((name, *codes_names(name)) for name in family.states), LOW_BITS]:
         found = [name for name in encodings if name in saved]
         if len(found) < 2:
             continue
@@ -158,7 +158,7 @@ def _group_states(
             states[param] = {**state, "step": float(state["step"])}
             for name in state.keys() & _encoding.names_of(family.states):
                 states[param][name] = _shards.split_where_it_is(param, state[name])
-            for name in (each + SCALES for each in family.states if each + CODES in state):
+            for name in (each + SCALES for each in family.states if codes_in(state, each)):
                 states[param][name] = _scales.read(
                     owner, f"{where}[{name!r}]", state.get(name), param
                 )
@@ -177,14 +177,16 @@ def _group_states(
 
 
 def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
-    present = [str(key).removesuffix(CODES) for key, value in state.items() if value is not None]
+    present = [_encoding.state_of(str(key)) for key, value in state.items() if value is not None]
     needed = family.states_to_load(present)
     foreign = _STATES_OF_ALL_RULES - set(family.states)
     if not {"step", *needed} <= set(present) or foreign & set(present):
         refuse(owner, name, f"the keys {['step', *(needed or family.states)]}", present)
     if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
         refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
-    integers = {each + CODES: _encoding.code_dtype(each) for each in family.states}
+    integers = {
+        key: _encoding.code_dtype(each) for each in family.states for key in codes_names(each)
+    }
     integers.update({each: LOW_BITS[each] for each in _encoding.EXTRAS.values()})
     for key in _encoding.names_of(family.states):
         if key in state:

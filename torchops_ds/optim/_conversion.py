@@ -7,7 +7,7 @@ import torch
 
 from ..portable import encodings
 from . import _scales, _shards
-from ._encoding import CODES, LOW_BITS, MASTER, SCALES
+from ._encoding import FINE_CODES, LOW_BITS, MASTER, SCALES, codes_in
 from ._scales import Scales
 
 Values = Callable[[slice], torch.Tensor]
@@ -33,10 +33,12 @@ def scales_in(source: Mapping[str, Any], name: str) -> Scales:
 def state_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
     if source.get(name) is not None:
         return _runs_of(shard_of(param, source[name]))
-    if name + CODES not in source or name + SCALES not in source:
+    found = codes_in(source, name)
+    if found is None or name + SCALES not in source:
         return None
-    codes, scales = _runs_of(shard_of(param, source[name + CODES])), scales_in(source, name)
-    return lambda run: encodings.decode(codes(run), scales.of_elements(run).to(codes(run).device))
+    codes, scales = _runs_of(shard_of(param, source[found])), scales_in(source, name)
+    decode = encodings.decode_fine if found.endswith(FINE_CODES) else encodings.decode
+    return lambda run: decode(codes(run), scales.of_elements(run).to(codes(run).device))
 
 
 def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
@@ -64,15 +66,23 @@ def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) ->
     return values
 
 
-def fill(array: torch.Tensor, values: Values, scales: torch.Tensor | None = None) -> None:
+def _nearest_codes(
+    values: torch.Tensor, dtype: torch.dtype, is_fine: bool
+) -> tuple[torch.Tensor, torch.Tensor]:
+    if is_fine:
+        return encodings.encode_fine(
+            values, torch.tensor(encodings.HALFWAY_TWICE, device=values.device)
+        )
+    return encodings.encode(encodings.coarsen(values, encodings.HALFWAY), dtype)
+
+
+def fill(array: torch.Tensor, values: Values, scales: torch.Tensor | None, is_fine: bool) -> None:
     """With `scales`, the array gets the nearest codes."""
     flat = array.view(-1) if array.is_contiguous() else array.new_empty(array.numel())
     for run in _scales.runs(len(flat)):
         found = values(run)
         if scales is not None:
-            found, of_run = encodings.encode(
-                encodings.coarsen(found.float(), encodings.HALFWAY), array.dtype
-            )
+            found, of_run = _nearest_codes(found.float(), array.dtype, is_fine)
             scales[run.start // encodings.BLOCK :][: len(of_run)] = of_run
         flat[run] = found
     if not array.is_contiguous():

@@ -1,12 +1,14 @@
 """Which arrays hold a parameter's state, and in which dtypes. Any rule's states will do."""
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
+from typing import Any
 
 import torch
 
 from .._checks import FLOAT_DTYPES, NARROW_DTYPES, dtype_text, refuse
 from .._rules import NEVER_NEGATIVE
 from ..portable.encodings import EXTRA_DTYPES
+from ._family import Family
 from ._values import Group, named_dtype
 
 MASTER = "master_param"
@@ -15,7 +17,7 @@ LOW_BITS = {MASTER: torch.float32, **{EXTRAS[bits]: dtype for bits, dtype in EXT
 """The arrays that keep what a 16-bit weight cannot. A parameter uses one at most."""
 
 # Under a state's own name, torch's classes and distributed checkpoints would cast codes to floats.
-CODES, SCALES = "_codes", "_scales"
+CODES, FINE_CODES, SCALES = "_codes", "_fine_codes", "_scales"
 
 
 def has_codes(group: Group) -> bool:
@@ -51,10 +53,17 @@ def code_dtype(state: str) -> torch.dtype:
     return torch.uint8 if state in NEVER_NEGATIVE else torch.int8
 
 
-def arrays(param: torch.Tensor, group: Group, states: Iterable[str]) -> dict[str, torch.dtype]:
-    """Those of the parameter's shape. Codes also have scales."""
+def arrays(
+    member: tuple[torch.Tensor, Group], family: Family, states: Iterable[str] | None = None
+) -> dict[str, torch.dtype]:
+    """Those of the parameter's shape, by default for its rule. Codes also have scales."""
+    param, group = member
+    states = family.rule_of(group, param).states if states is None else states
     if has_codes(group):
-        dtypes = {state + CODES: code_dtype(state) for state in states}
+        dtypes = {
+            state + (FINE_CODES if family.has_fine_codes(state) else CODES): code_dtype(state)
+            for state in states
+        }
     else:
         dtypes = dict.fromkeys(states, state_dtype(param, group))
     if name := low_bits_of(param, group):
@@ -62,22 +71,35 @@ def arrays(param: torch.Tensor, group: Group, states: Iterable[str]) -> dict[str
     return dtypes
 
 
+def codes_names(state: str) -> tuple[str, str]:
+    return state + CODES, state + FINE_CODES
+
+
+def codes_in(entries: Mapping[str, Any], state: str) -> str | None:
+    return next((name for name in codes_names(state) if name in entries), None)
+
+
+def state_of(name: str) -> str:
+    """The one that an array holds."""
+    return name.removesuffix(FINE_CODES).removesuffix(CODES)
+
+
 def scales_name(codes_name: str) -> str:
-    return codes_name.removesuffix(CODES) + SCALES
+    return state_of(codes_name) + SCALES
 
 
 def names_of(states: Iterable[str]) -> list[str]:
     """Every name that an array of the parameter's shape can have."""
-    return [*states, *(state + CODES for state in states), *LOW_BITS]
+    return [*states, *(name for state in states for name in codes_names(state)), *LOW_BITS]
 
 
 def replaced_by(name: str) -> list[str]:
     """The entries that hold the same as `name` in another encoding."""
     if name in LOW_BITS:
         return [other for other in LOW_BITS if other != name]
-    if name.endswith(CODES):
-        return [name.removesuffix(CODES)]
-    return [name + CODES, name + SCALES]
+    state = state_of(name)
+    others = [other for other in (state, *codes_names(state)) if other != name]
+    return [*others, name + SCALES] if name == state else others
 
 
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:

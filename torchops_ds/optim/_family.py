@@ -22,6 +22,9 @@ class Family:
         self.needed_states = self.rules[0].states
         self.takes_sums = self.rules[-1].measure_op is not None
 
+    def has_fine_codes(self, state: str) -> bool:
+        return any([rule.fine_codes and state in rule.states for rule in self.rules])
+
     def rule_of(self, group: Group, param: torch.Tensor) -> Rule:
         return self.rule_of_group(group)
 

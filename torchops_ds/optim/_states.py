@@ -9,7 +9,7 @@ from .._stores.memory import HOST, Need, Store
 from ..portable.encodings import block_count
 from . import _conversion, _encoding, _shards
 from ._checkpoint import Checkpoint, State
-from ._encoding import CODES, LOW_BITS, MASTER, SCALES
+from ._encoding import CODES, FINE_CODES, LOW_BITS, MASTER, SCALES, codes_in
 from ._family import Family
 from ._values import Group
 
@@ -51,7 +51,8 @@ def _deliver(store: Store, orders: Sequence[_Order]) -> None:
     for order in arrays:
         if callable(order.value):
             scales = made.get((id(order.state), _encoding.scales_name(order.name)))
-            _conversion.fill(made[id(order.state), order.name], order.value, scales)
+            is_fine = order.name.endswith(FINE_CODES)
+            _conversion.fill(made[id(order.state), order.name], order.value, scales, is_fine)
     for order in small + arrays:
         tensor = made[id(order.state), order.name]
         order.state[order.name] = (
@@ -65,7 +66,7 @@ def _orders(
     """For the array `name`, with what `source` has of it in any encoding, or else `first`."""
     param, group = member
     order = _Order(state, name, param, dtype, source.get(name), _encoding.has_codes(group))
-    value, own_name = order.value, name.removesuffix(CODES)
+    value, own_name = order.value, _encoding.state_of(name)
     if name in LOW_BITS:
         if value is None:
             value = _conversion.low_bit_values(source, name, param) or (
@@ -95,8 +96,8 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
     orders, outdated = [], []
     for param, group in members:
         state, names = states[param], family.rule_of(group, param).states
-        arrays = _encoding.arrays(param, group, names)
-        begins = any(state.get(name) is None and name + CODES not in state for name in names)
+        arrays = _encoding.arrays((param, group), family, names)
+        begins = any(state.get(name) is None and not codes_in(state, name) for name in names)
         if begins:  # another rule's would not fit the new count
             outdated += [(state, name) for name in family.states if name not in names]
         if "step" not in state or (begins and not family.has_counts):
@@ -147,8 +148,8 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
     restored, orders = {}, []
     for group, states in zip(checkpoint.groups, checkpoint.states, strict=True):
         for param, saved in states.items():
-            names = [name for name in family.states if name in saved or name + CODES in saved]
-            arrays = _encoding.arrays(param, group, names)
+            names = [name for name in family.states if name in saved or codes_in(saved, name)]
+            arrays = _encoding.arrays((param, group), family, names)
             state = restored[param] = {"step": None, **arrays, **saved}
             replaced = [other for name in arrays for other in _encoding.replaced_by(name)]
             for name in {*replaced, *LOW_BITS} - arrays.keys():

@@ -9,6 +9,9 @@ EXTRA_DTYPES = {8: torch.int8, 16: torch.int16}
 HALFWAY = 1 << 19
 """The dither with which `coarsen` rounds to nearest."""
 
+HALFWAY_TWICE = 0x8000_8000
+"""The draw with which `encode_fine` does."""
+
 _INFINITY = 0x7F800000 >> 20
 
 
@@ -24,19 +27,25 @@ def for_each_element(scales: Tensor, numel: int) -> Tensor:
     return scales.unsqueeze(1).expand(-1, BLOCK).reshape(-1)[:numel]
 
 
+def _bits_without_nan(values: Tensor) -> Tensor:
+    return torch.where(values == values, values, torch.inf).view(torch.int32)
+
+
+def _largest_of_each_block(sizes: Tensor) -> Tensor:
+    return torch.cat([sizes, sizes.new_zeros(-len(sizes) % BLOCK)]).view(-1, BLOCK).amax(1)
+
+
 def coarsen(values: Tensor, dither: Tensor | int) -> Tensor:
     """Float32 values with 3 bits of mantissa."""
-    bits = torch.where(values == values, values, torch.inf).view(torch.int32)
-    return ((bits + dither) & -(1 << 20)).view(torch.float32)
+    return ((_bits_without_nan(values) + dither) & -(1 << 20)).view(torch.float32)
 
 
 def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
     """The codes, and the scale of each block."""
     bits, top = coarse.reshape(-1).view(torch.int32), _top(dtype)
     steps = bits >> 20 & 0x7FF
-    finite = torch.where(steps < _INFINITY, steps, 0)
-    blocks = torch.cat([finite, finite.new_zeros(-len(finite) % BLOCK)]).view(-1, BLOCK)
-    scales = (blocks.amax(1) - top + 8).clamp(min=0) >> 3
+    largest = _largest_of_each_block(torch.where(steps < _INFINITY, steps, 0))
+    scales = (largest - top + 8).clamp(min=0) >> 3
     codes = (steps - 8 * for_each_element(scales, len(steps))).clamp(0, top)
     signed = dtype == torch.int8
     codes = (
@@ -50,6 +59,32 @@ def decode(codes: Tensor, scale_of_each: Tensor) -> Tensor:
     size = wide & top
     steps = torch.where(size == 0, 0, size + 8 * scale_of_each.to(torch.int32).view(codes.shape))
     bits = torch.where(size == top, _INFINITY, steps) << 20
+    return (bits | wide & -(1 << 31)).view(torch.float32)
+
+
+def encode_fine(values: Tensor, draw: Tensor) -> tuple[Tensor, Tensor]:
+    """Note [Fine codes]. `values` are float32, and `draw` has 32 bits for each."""
+    first, second = ((half & 0xFFFF).to(torch.int32).reshape(-1) for half in (draw, draw >> 16))
+    bits = _bits_without_nan(values).reshape(-1) + first >> 16
+    magnitude = bits & 0x7FFF
+    finite = magnitude < 0x7F80
+    largest = _largest_of_each_block(torch.where(finite, magnitude, 0))
+    scales = (largest + 127 - 4 * 126).clamp(min=0) >> 7
+    scale = for_each_element(scales, len(bits))
+    octave = ((magnitude >> 7) - 1).clamp(min=0).minimum(scale)
+    exact = magnitude - (octave << 7) << 14 >> (scale - octave).clamp(max=31)
+    size = torch.where(finite, exact + second >> 16, 127)
+    codes = torch.where(bits < 0, size - 128, size)
+    return codes.to(torch.int8).view(values.shape), scales.to(torch.uint8)
+
+
+def decode_fine(codes: Tensor, scale_of_each: Tensor) -> Tensor:
+    wide = codes.to(torch.int32)
+    size = wide & 127
+    is_small = (size < 32).to(torch.int32)
+    octave = scale_of_each.to(torch.int32).view(codes.shape) + is_small << 23
+    finite = (octave + (size << 18)).view(torch.float32) - (octave * is_small).view(torch.float32)
+    bits = torch.where(size == 127, _INFINITY << 20, finite.view(torch.int32))
     return (bits | wide & -(1 << 31)).view(torch.float32)
 
 

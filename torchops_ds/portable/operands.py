@@ -91,6 +91,7 @@ class Operands:
     stochastic: bool
     scales: list[torch.Tensor]
     """If the states are codes."""
+    fine_codes: bool
 
     def __post_init__(self) -> None:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
@@ -136,18 +137,23 @@ class Operands:
     def states(self) -> list[torch.Tensor]:
         if not self.scales:
             return [state.to(self._dtype) for state in self.stored]
+        decode = encodings.decode_fine if self.fine_codes else encodings.decode
         return [
-            encodings.decode(codes, encodings.for_each_element(scales.reshape(-1), codes.numel()))
+            decode(codes, encodings.for_each_element(scales.reshape(-1), codes.numel()))
             for codes, scales in zip(self.stored, self.scales, strict=True)
         ]
 
     def store_states(self, *values: torch.Tensor) -> list[torch.Tensor]:
-        """Returns them as rounded."""
+        """Returns them as rounded, unless they are fine codes."""
         rounded = []
         for number, (state, value) in enumerate(zip(self.stored, values, strict=True)):
             if self.scales:
-                rounded.append(encodings.coarsen(value, (self._draw() & 0xFFFFF).to(torch.int32)))
-                codes, scales = encodings.encode(rounded[-1], state.dtype)
+                if self.fine_codes:
+                    codes, scales = encodings.encode_fine(value, self._draw())
+                else:
+                    dither = (self._draw() & 0xFFFFF).to(torch.int32)
+                    rounded.append(encodings.coarsen(value, dither))
+                    codes, scales = encodings.encode(rounded[-1], state.dtype)
                 self._store(state, codes)
                 self._store(self.scales[number], scales.view(self.scales[number].shape))
             else:
@@ -195,6 +201,5 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
         master = next(masters, None) if param.dtype in NARROW_DTYPES else None
         key, own_scales = next(keys, None), [*itertools.islice(scales, len(own))]
         stochastic = key is not None and call.values.get("stochastic_rounding", True)
-        yield Operands(
-            settings, param, grad, own, next(steps, None), master, copy, key, stochastic, own_scales
-        )
+        encoding = key, stochastic, own_scales, call.op.rule.fine_codes
+        yield Operands(settings, param, grad, own, next(steps, None), master, copy, *encoding)

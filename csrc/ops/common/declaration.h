@@ -45,6 +45,7 @@ struct Declaration {
   const char* op = nullptr;  // the list op that it gets
   const char* states[kMaxStates] = {};
   bool never_negative[kMaxStates] = {};  // such a state spends no bit on a sign
+  bool fine_codes = false;               // for its 8-bit state; its pass says so too
   Input inputs[kMaxInputs] = {};         // the learning rate first, and scalars before the others
   // A rule that needs sums over a whole tensor also gets its step in two halves, for shards.
   const char* measure_op = nullptr;

@@ -46,9 +46,14 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
     if constexpr (Memory::kMayEncode) {
       using U = decltype(memory.draw());
       if (memory.format().is_code(kRole)) {
-        const U coarse = coarsen(value, memory.draw());
-        memory.store_high(kRole, coarse);
-        value = from_bits(coarse & U(kCoarseBits));
+        if constexpr (HasFineCodes<Rule>) {
+          static_assert(Rule::kSums == 0, "the value is not known until its block is");
+          memory.store_high(kRole, coarsen(value, memory.draw() & U(0xffffu)));
+        } else {
+          const U coarse = coarsen(value, memory.draw());
+          memory.store_high(kRole, coarse);
+          value = from_bits(coarse & U(kCoarseBits));
+        }
         return;
       }
       if (kRole == kWeight && memory.format().has_extra_bits()) {

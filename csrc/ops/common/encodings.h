@@ -77,6 +77,41 @@ struct Codec {
   }
 };
 
+// Note [Fine codes]
+// Muon's orthogonalization gives the noise in a momentum the size of its signal, so the absolute
+// error counts, where Adam's quotient minds the relative one. A fine code therefore has 5 bits of
+// mantissa, and only 3 octaves. Below them lie 32 even steps down to 0, like a float's subnormals.
+// As those depend on the block, a value is rounded twice: to bfloat16 with the low half of its
+// draw, and to its code with the high half. Codes are bfloat16 values, so the chances are those of
+// one rounding.
+struct FineCodec {
+  static constexpr int kTop = 127;  // stands for infinity
+
+  // The least with which a block's largest Codec::rank has a size at or above it.
+  TORCHOPS_INLINE static int scale(int largest_rank) {
+    const int excess = largest_rank - 1 - 4 * (kTop - 1);
+    return excess > 0 ? excess >> 7 : 0;
+  }
+
+  // `value` has the bits of a bfloat16.
+  TORCHOPS_INLINE static int encode(int value, int scale, uint32_t draw) {
+    const int magnitude = value & 0x7fff;
+    const int octave = Codec::smaller(magnitude < 0x80 ? 0 : (magnitude >> 7) - 1, scale);
+    const int exact = (magnitude - (octave << 7)) << 14 >> Codec::smaller(scale - octave, 31);
+    const int size = magnitude < 0x7f80 ? (exact + static_cast<int>(draw >> 16)) >> 16 : kTop;
+    return size | (value >> 8 & 0x80);
+  }
+
+  // The bits of a float. `code` is 0 to 255.
+  TORCHOPS_INLINE static uint32_t decode(uint32_t code, uint32_t scale) {
+    const uint32_t size = code & 0x7f, is_small = size < 32;
+    const uint32_t octave = (scale + is_small) << 23;
+    const float finite = from_bits(octave + (size << 18)) - from_bits(octave & -is_small);
+    const uint32_t infinite = -static_cast<uint32_t>(size == kTop);
+    return (to_bits(finite) & ~infinite) | (0x7f800000u & infinite) | (code & 0x80) << 24;
+  }
+};
+
 // Note [Extra bits]
 // They are a signed number, which added to the bits of the bfloat16 weight gives those of a float.
 // So the weight is that float's nearest, and whatever the user writes there holds. `extra` is

@@ -13,6 +13,7 @@
 //     using Real = T;
 //     static constexpr Roles kReads, kWrites;
 //     static constexpr int kSums;              // how many per-tensor sums it feeds
+//     static constexpr bool kFineCodes;        // optional: see Note [Fine codes]
 //     Pass(const Settings<Rule>&, const TensorFacts&);
 //     template <class V> void update(Element<V>&) const;                 // if it writes
 //     template <class V> void measure(const Element<V>&, V* terms) const;  // if kSums > 0
@@ -87,6 +88,9 @@ struct TensorFacts {
 
 template <class Rule>
 concept TwoPasses = Rule::kDeclaration.measure_op != nullptr;
+
+template <class Pass>
+concept HasFineCodes = Pass::kFineCodes;
 
 // Its Measure sums to 0, or its op refuses the call.
 template <class Rule>

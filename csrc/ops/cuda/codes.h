@@ -22,8 +22,9 @@ __device__ inline bool has_aligned_bytes(const Slot& slot) {
 
 // The whole warp must call it. A thread has `count` values from `index` on, in 16 bits each, and
 // zeros behind them. Every thread has read the old scale by the time that it comes to a shuffle.
-__device__ inline void encode_block(const Slot& slot, int state, int64_t index, int count,
-                                    bool as_word, uint64_t coarse) {
+template <bool kFine>
+__device__ inline void encode_block(const Slot& slot, const RandomStream& random, int state,
+                                    int64_t index, int count, bool as_word, uint64_t coarse) {
   const auto value = [&](int i) { return static_cast<int>(coarse >> 16 * i & 0xffff); };
   int largest = 0;
   TORCHOPS_UNROLL
@@ -34,13 +35,17 @@ __device__ inline void encode_block(const Slot& slot, int state, int64_t index, 
     largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
   }
   const Codec codec{slot.format.dtypes[kState0 + state] == DType::kInt8};
-  const int scale = codec.scale(largest);
+  const int scale = kFine ? FineCodec::scale(largest) : codec.scale(largest);
   if (index % kCodeBlock == 0) slot.scales[state][index / kCodeBlock] = scale;
 
   uint32_t codes = 0;
   TORCHOPS_UNROLL
-  for (int i = 0; i < kCodesOfThread; ++i)
-    codes |= uint32_t(codec.encode(value(i), scale)) << 8 * i;
+  for (int i = 0; i < kCodesOfThread; ++i) {
+    const uint32_t code = kFine
+                              ? FineCodec::encode(value(i), scale, random.draw<uint32_t>(index + i))
+                              : codec.encode(value(i), scale);
+    codes |= code << 8 * i;
+  }
   char* address = slot.data[kState0 + state] + index;
   if (as_word) return Access<kCodesOfThread>::write(address, &codes);
   TORCHOPS_KEEP_LOOP

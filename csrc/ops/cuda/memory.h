@@ -56,6 +56,7 @@ class Memory {
   TORCHOPS_INLINE void fetch(const Slot& slot, const RandomStream& random, int64_t index,
                              const Offsets& offsets) {
     format_ = folded<kWidth>(slot.format);
+    has_fine_codes_ = HasFineCodes<Rule>;
     const Roles loaded = loaded_roles<Rule>(format_), stored = stored_roles<Rule>(format_);
     TORCHOPS_UNROLL
     for (int number = 0; number < kRoleCount; ++number) {
@@ -90,9 +91,11 @@ class Memory {
       if (format_.is_code(role)) {
         const Codec codec{format_.dtypes[role] == DType::kInt8};
         const int scale = scales_[role - kState0];
-        TORCHOPS_RETURN_LANES(
-            float, torchops::from_bits(
-                       uint32_t(codec.decode<int>(words_[role][0] >> 8 * i & 0xff, scale)) << 16));
+        const auto bits = [&](int code) {
+          return has_fine_codes_ ? FineCodec::decode(code, scale)
+                                 : uint32_t(codec.decode(code, scale)) << 16;
+        };
+        TORCHOPS_RETURN_LANES(float, torchops::from_bits(bits(words_[role][0] >> 8 * i & 0xff)));
       }
     }
     if constexpr (kMayBeNarrow) {
@@ -177,6 +180,7 @@ class Memory {
   }
 
   Format format_;
+  bool has_fine_codes_ = false;
   const char* starts_[kRoleCount] = {};
   char* addresses_[kRoleCount] = {};
   uint32_t words_[kRoleCount][kRawWords] = {};

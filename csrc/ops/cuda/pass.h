@@ -161,7 +161,7 @@ struct Pass {
       TORCHOPS_UNROLL
       for (int state = 0; state < kMaxStates; ++state) {
         if (!contains(Rule::kWrites, Role(kState0 + state))) continue;
-        encode_block(slot, state, index, own, packed, coarse[state]);
+        encode_block<HasFineCodes<Rule>>(slot, random, state, index, own, packed, coarse[state]);
       }
     }
   }

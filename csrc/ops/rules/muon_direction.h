@@ -12,6 +12,7 @@ struct MuonDirection {
       .name = "muon_direction",
       .op = "_muon_direction_",
       .states = {"momentum_buffer"},
+      .fine_codes = true,
       .inputs = {scalar("lr", kRate), scalar("momentum", kNonNegative),
                  scalar("weight_decay", kNonNegative), flag("nesterov", true)}};
 
@@ -21,6 +22,7 @@ struct MuonDirection {
     static constexpr Roles kReads = kRoleSet<kGrad, kState0>;
     static constexpr Roles kWrites = kRoleSet<kWeight, kState0>;
     static constexpr int kSums = 0;
+    static constexpr bool kFineCodes = kDeclaration.fine_codes;
 
     GradFactor<T> unscale;
     T kept, taken;

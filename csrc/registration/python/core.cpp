@@ -75,8 +75,8 @@ py::list rules() {
                                           declared.states + declared.state_count());
     const std::vector<bool> never_negative(declared.never_negative,
                                            declared.never_negative + states.size());
-    all.append(py::make_tuple(declared.name, states, never_negative, inputs, declared.op,
-                              declared.measure_op, declared.finish_op));
+    all.append(py::make_tuple(declared.name, states, never_negative, declared.fine_codes, inputs,
+                              declared.op, declared.measure_op, declared.finish_op));
   }
   return all;
 }

@@ -14,11 +14,12 @@ class DecodedBlock {
   }
 
   // `index` is that of the block's first element.
-  template <Roles kRoles>
+  template <Roles kRoles, bool kFine>
   TORCHOPS_INLINE void decode(const Span& span, int64_t index) {
     for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
       const char* codes = span.data[kState0 + state] + index;
       const int scale = span.scales[state][index / kCodeBlock];
+      if constexpr (kFine) return decode_fine(codes, scale, values_[state]);
 #pragma GCC unroll 16
       for (int i = 0; i < kVectors; ++i) {
         values_[state][i] = codec.decode(load_bytes(codes + i * kHalves), scale);
@@ -26,7 +27,7 @@ class DecodedBlock {
     });
   }
 
-  template <Roles kRoles>
+  template <Roles kRoles, bool kFine>
   TORCHOPS_INLINE void encode(const Span& span, int64_t index) const {
     for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
       const Halves* values = values_[state];
@@ -36,9 +37,11 @@ class DecodedBlock {
         const auto rank = as<Halves>(Codec::rank(as<UnsignedHalves>(values[i])));
         largest = rank > largest ? rank : largest;
       }
-      const int scale = codec.scale(largest_lane(largest));
+      const int rank = largest_lane(largest);
+      const int scale = kFine ? FineCodec::scale(rank) : codec.scale(rank);
       span.scales[state][index / kCodeBlock] = scale;
       char* codes = span.data[kState0 + state] + index;
+      if constexpr (kFine) return encode_fine(values, scale, span.random, index, codes);
 #pragma GCC unroll 8
       for (int i = 0; i < kVectors; i += 2) {
         store_bytes(codes + i * kHalves, codec.encode(values[i], scale),
@@ -49,6 +52,26 @@ class DecodedBlock {
 
  private:
   static constexpr int kVectors = kCodeBlock / kHalves;
+
+  // Plain loops over local arrays, which the compiler vectorizes: Muon's time is in its products.
+  TORCHOPS_INLINE static void decode_fine(const char* from, int scale, Halves* to) {
+    uint8_t codes[kCodeBlock];
+    uint16_t values[kCodeBlock];
+    memcpy(codes, from, sizeof codes);
+    for (int i = 0; i < kCodeBlock; ++i) values[i] = FineCodec::decode(codes[i], scale) >> 16;
+    memcpy(to, values, sizeof values);
+  }
+
+  TORCHOPS_INLINE static void encode_fine(const Halves* from, int scale, RandomStream random,
+                                          uint32_t index, char* to) {
+    uint8_t codes[kCodeBlock];
+    uint16_t values[kCodeBlock];
+    memcpy(values, from, sizeof values);
+    for (uint32_t i = 0; i < kCodeBlock; ++i) {
+      codes[i] = FineCodec::encode(values[i], scale, random.draw(index + i));
+    }
+    memcpy(to, codes, sizeof codes);
+  }
 
   template <Roles kRoles, class Work>
   TORCHOPS_INLINE static void for_each_state(const Span& span, const Work& work) {
@@ -64,14 +87,14 @@ class DecodedBlock {
 };
 
 // For the loops that test their format as they go: one copy serves them all.
-template <Roles kRoles>
+template <Roles kRoles, bool kFine>
 __attribute__((noinline)) void decode_apart(DecodedBlock& block, const Span& span, int64_t index) {
-  block.decode<kRoles>(span, index);
+  block.decode<kRoles, kFine>(span, index);
 }
 
-template <Roles kRoles>
+template <Roles kRoles, bool kFine>
 __attribute__((noinline)) void encode_apart(DecodedBlock& block, const Span& span, int64_t index) {
-  block.encode<kRoles>(span, index);
+  block.encode<kRoles, kFine>(span, index);
 }
 
 }  // namespace

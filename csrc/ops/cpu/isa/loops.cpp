@@ -103,6 +103,7 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
   const Span span = shared_span;
   constexpr Roles kStates = kRoleSet<kState0, kState1, kState2>;
   constexpr Roles kDecoded = Rule::kReads & kStates, kEncoded = Rule::kWrites & kStates;
+  constexpr bool kFine = HasFineCodes<Rule>;
   const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
   const int stride = has_codes ? kCodeBlock : kBlock;
   DecodedBlock decoded;
@@ -114,8 +115,8 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
       prefetch_ahead<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), first,
                            stride);
       if (has_codes) {
-        Source::kFixed ? decoded.decode<kDecoded>(span, first)
-                       : decode_apart<kDecoded>(decoded, shared_span, first);
+        Source::kFixed ? decoded.decode<kDecoded, kFine>(span, first)
+                       : decode_apart<kDecoded, kFine>(decoded, shared_span, first);
       }
       const int64_t last = has_codes && end < first + stride ? end : first + stride;
       for (int64_t block = first; block < last; block += kBlock) {
@@ -133,8 +134,8 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
         }
       }
       if (has_codes) {
-        Source::kFixed ? decoded.encode<kEncoded>(span, first)
-                       : encode_apart<kEncoded>(decoded, shared_span, first);
+        Source::kFixed ? decoded.encode<kEncoded, kFine>(span, first)
+                       : encode_apart<kEncoded, kFine>(decoded, shared_span, first);
       }
     }
     for (int sum = 0; sum < kSums; ++sum) sums[sum] += fold<Memory>(partials[sum]);
