@@ -233,6 +233,19 @@ def test_a_model_that_was_saved_first_gets_its_last_update_on_loading(worker, fo
         assert optimizer.state_dict()["state"][0].keys() == {"step", "exp_avg", "exp_avg_sq"}
 
 
+def test_extra_bits_become_masters_beside_the_late_weight_that_they_belong_to():
+    earlier = torch.linspace(1, 2, 300).bfloat16()
+    model, resumed_model = (nn.ParameterList([earlier.clone()]) for _ in range(2))
+    with AdamWorker(model.parameters(), lr=0.1, extra_weight_bits=16) as worker:
+        model[0].grad = torch.ones_like(earlier)
+        worker.submit()
+        saved = through_a_file(worker.state_dict())
+    resumed = FusedAdam(resumed_model.parameters(), master_weights=True, keep_options=True)
+    resumed.load_state_dict(saved)
+    masters = resumed.fp32_state_dict(resumed_model)["0"]
+    torch.testing.assert_close(masters.double(), earlier.double() - 0.1, rtol=0, atol=1e-6)
+
+
 def test_an_edit_through_data_counts(worker):
     worker.submit()
     worker.wait()

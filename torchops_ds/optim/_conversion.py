@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from ..portable import encodings
-from . import _scales, _shards
+from . import _late_weights, _scales, _shards
 from ._encoding import FINE_CODES, LOW_BITS, MASTER, SCALES, codes_in
 from ._scales import Scales
 
@@ -48,7 +48,7 @@ def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) ->
         return None
     saved, weights = (
         _runs_of(shard_of(param, source[other])),
-        _runs_of(_shards.local(param.detach())),
+        _runs_of(_shards.local(_late_weights.weight_beside(source, param).detach())),
     )
 
     def values(run: slice) -> torch.Tensor:

@@ -342,9 +342,9 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
 
     def _install(self, checkpoint: _checkpoint.Checkpoint) -> None:
         found = {param: state for states in checkpoint.states for param, state in states.items()}
-        late = _late_weights.take_notes(found)
         store = self._store.for_load(_states.arrays_in(found.values()), self.state)
         restored = _states.restore(store, self._family, checkpoint, self.state)
+        late = _late_weights.take_notes(restored)
         state = defaultdict(dict, {**checkpoint.others, **restored})
         # In one assignment, so that Ctrl-C leaves the old state or the new.
         self.__setstate__({"state": state, "param_groups": checkpoint.groups, "_store": store})

@@ -5,6 +5,7 @@ that state also holds the new weight, beside a sum that tells the old one from a
 """
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 
@@ -24,6 +25,16 @@ def noted(state: State, weight: torch.Tensor, earlier_sum: int) -> State:
     return {**state, _WEIGHT: weight.detach(), _SUM: earlier_sum}
 
 
+def weight_beside(state: Mapping[str, Any], param: torch.Tensor) -> torch.Tensor:
+    """The one that the extra bits in `state` belong to."""
+    late = state.get(_WEIGHT)
+    return late if late is not None and _fits(late, param) and late.dtype == param.dtype else param
+
+
+def _fits(weight: torch.Tensor, param: torch.Tensor) -> bool:
+    return type(param.data) is torch.Tensor and weight.shape == param.shape
+
+
 def take_notes(states: Mapping[torch.Tensor, State]) -> Notes:
     """They leave the states."""
     return {
@@ -34,6 +45,5 @@ def take_notes(states: Mapping[torch.Tensor, State]) -> Notes:
 def deliver(notes: Notes) -> None:
     """To each parameter that is still the weight before its late one."""
     for param, (weight, earlier_sum) in notes.items():
-        plain = type(param.data) is torch.Tensor
-        if plain and weight.shape == param.shape and sum_of_bits(param) == earlier_sum:
+        if _fits(weight, param) and sum_of_bits(param) == earlier_sum:
             param.detach().copy_(weight)
