@@ -1,6 +1,7 @@
 """The wording of errors, and the valid values of scalars."""
 
-from collections.abc import Sequence
+import contextlib
+from collections.abc import Iterator, Sequence
 from typing import NamedTuple, NoReturn
 
 import torch
@@ -13,6 +14,15 @@ FLOAT_DTYPES = (torch.float32, *NARROW_DTYPES, torch.float64)
 
 def refuse(op: str, argument: str, expected: str, got: object) -> NoReturn:
     raise ValueError(f"{op}: {argument}: expected {expected}, got {got}")
+
+
+@contextlib.contextmanager
+def refusing_as(caller: str) -> Iterator[None]:
+    """A private op's refusals get the name of what the user has called."""
+    try:
+        yield
+    except ValueError as error:
+        raise ValueError(f"{caller}: {str(error).partition(': ')[2]}") from None
 
 
 def number_text(value: float) -> str:

@@ -1,7 +1,5 @@
 """`fused_muon_` and its twin. One kernel serves every device, as it only calls other ops."""
 
-import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -9,7 +7,7 @@ from torch import Tensor
 
 from .. import _library
 from .. import _torch_internals as internals
-from .._checks import NARROW_DTYPES, refuse, shape_text
+from .._checks import NARROW_DTYPES, refuse, refusing_as, shape_text
 from .._rules import MUON_OP, OPS, RULES, TWINS, Input
 from ..swap._interrupts import deferred_interrupt
 from .iteration import Iteration
@@ -37,15 +35,6 @@ SCHEMAS = [
 _CONTROLS = ("grad_scale", "found_inf", "grad_norm", "max_grad_norm")
 
 
-@contextlib.contextmanager
-def _speaking_as(op: str) -> Iterator[None]:
-    try:
-        with internals.below_inplace_or_view():
-            yield
-    except ValueError as error:
-        raise ValueError(f"{op}: {str(error).partition(': ')[2]}") from None
-
-
 class _Call:
     """The arguments, checked."""
 
@@ -61,7 +50,7 @@ class _Call:
             if param.dim() < 2:
                 got = f"shape {shape_text(param.shape)}"
                 refuse(op, f"params[{index}]", "2 or more dimensions", got)
-        with _speaking_as(op):
+        with refusing_as(op), internals.below_inplace_or_view():
             torch.ops.deepspeed._check_step_.default(
                 self.scalars[0],
                 FIRST_PASS.number,
@@ -97,7 +86,7 @@ class _Call:
 @torch.no_grad()
 def kernel(op: str, /, *arguments: Tensor, **options: Any) -> None:
     call = _Call(op, *arguments, **options)
-    with deferred_interrupt(), _speaking_as(op):
+    with deferred_interrupt(), refusing_as(op), internals.below_inplace_or_view():
         for members in rounds(call.params):
             call.run(members)
 

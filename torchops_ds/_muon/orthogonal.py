@@ -84,16 +84,14 @@ def _iterate(x: Tensor, iteration: Iteration) -> Tensor:
         if length == 1:
             x = _added(x, factor, x, a)
             continue
-        total = None
-        for _ in range(length - 1):
+        total = factor
+        for done in range(length - 1):
             half = _symmetric(gram, factor, a)
             gram = _symmetric(half, factor, a)
-            if total is None:
-                total = factor
+            if not done:  # only now, as it is still `factor`
                 total.diagonal(dim1=1, dim2=2).add_(a)
             factor = _symmetric(gram, gram, b, c)
             total = _symmetric(total, factor, a)
-        assert total is not None
         x = _product(total, x)
     return x
 

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .. import _torch_internals as internals
-from .._checks import NARROW_DTYPES
+from .._checks import NARROW_DTYPES, refusing_as
 from .._rules import Rule
 from . import _encoding, _shards
 from ._values import Group
@@ -189,18 +189,13 @@ def check_before_any_runs(owner: str, batches: Sequence[Batch], first: int, on_h
         return
     with internals.below_inplace_or_view():
         for batch in batches[first:]:
-            try:
+            with refusing_as(f"{owner}: param_groups[{batch.group_number}]"):
                 batch.check(batch.scalars[0], on_host)
-            except ValueError as error:
-                reason = str(error).removeprefix("step: ")
-                raise ValueError(f"{owner}: param_groups[{batch.group_number}]: {reason}") from None
 
 
 def expect_apart(owner: str, params: Sequence[torch.Tensor]) -> None:
     """That no two share memory, in whichever groups they are."""
     for _, indices in split_by_place(params, list(range(len(params)))):
         here = [params[index] for index in indices]
-        try:
+        with refusing_as(owner):
             torch.ops.deepspeed._check_step_.default(torch.empty(0), 0, here, None, [])
-        except ValueError as error:
-            raise ValueError(f"{owner}: {str(error).removeprefix('step: ')}") from None
