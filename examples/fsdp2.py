@@ -7,6 +7,8 @@ The second command resumes the first one's run, on another number of ranks.
 """
 
 import argparse
+import os
+import sys
 from pathlib import Path
 from pydoc_data.topics import topics
 
@@ -97,6 +99,10 @@ def main() -> None:
         train(arguments)
     finally:
         dist.destroy_process_group()
+    # Gloo's threads outlive that once a mesh has been used. One that frees its last tensors while
+    # Python shuts down aborts the process, so leave without the shutdown.
+    sys.stdout.flush()
+    os._exit(0)
 
 
 if __name__ == "__main__":

@@ -11,9 +11,26 @@ from .ranks import LOOPBACK
 pytestmark = pytest.mark.slow
 
 
-def losses(ranks, *arguments):
+WITH_LAGGING_THREADS = """
+import os, pathlib, runpy, sys
+import torch.distributed.checkpoint as dcp
+
+def save(*arguments, original=dcp.save, **options):
+    for thread in pathlib.Path("/proc/self/task").iterdir():
+        os.sched_setaffinity(int(thread.name), [min(os.sched_getaffinity(0))])
+        if "gloo_runloop" in (thread / "comm").read_text():
+            os.setpriority(os.PRIO_PROCESS, int(thread.name), 19)
+    sys.setswitchinterval(5)
+    return original(*arguments, **options)
+
+dcp.save = save
+runpy.run_path("examples/fsdp2.py", run_name="__main__")
+"""
+
+
+def losses(ranks, *arguments, script="examples/fsdp2.py"):
     launch = ["--standalone", "--local-addr", "127.0.0.1", "--nproc-per-node", ranks]
-    program = ["-m", "torch.distributed.run", *launch, "examples/fsdp2.py", *arguments]
+    program = ["-m", "torch.distributed.run", *launch, script, *arguments]
     lines = re.findall(r"step (\d+): loss ([\d.]+)", run_python(*program, env=LOOPBACK).stdout)
     return {int(step): float(loss) for step, loss in lines}
 
@@ -31,3 +48,9 @@ def test_the_example_resumes_on_one_rank(tmp_path, optimizer):
     arguments = ["--optimizer", optimizer, "--checkpoint", tmp_path]
     losses(2, *arguments, "--steps", 10)
     assert losses(1, *arguments, "--steps", 20) == {20: pytest.approx(straight[20], abs=2e-3)}
+
+
+def test_the_example_ends_well_when_gloos_threads_lag_behind(tmp_path):
+    (script := tmp_path / "lagging.py").write_text(WITH_LAGGING_THREADS)
+    for step in range(1, 5):  # it is a race
+        assert step in losses(2, "--steps", step, "--checkpoint", tmp_path, script=script)
