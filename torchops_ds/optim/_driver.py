@@ -331,7 +331,7 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
             Need(_shards.local(param), dtype)
             for param, group in groups.items()
             if is_trained(param)
-            for dtype in _encoding.arrays((param, group), self._family).values()
+            for dtype in _encoding.arrays(param, group, self._family).values()
         ]
         try:
             self._store.reserve(needs)

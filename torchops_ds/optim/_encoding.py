@@ -54,10 +54,9 @@ def code_dtype(state: str) -> torch.dtype:
 
 
 def arrays(
-    member: tuple[torch.Tensor, Group], family: Family, states: Iterable[str] | None = None
+    param: torch.Tensor, group: Group, family: Family, states: Iterable[str] | None = None
 ) -> dict[str, torch.dtype]:
     """Those of the parameter's shape, by default for its rule. Codes also have scales."""
-    param, group = member
     states = family.rule_of(group, param).states if states is None else states
     if has_codes(group):
         dtypes = {

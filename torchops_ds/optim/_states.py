@@ -96,7 +96,7 @@ def complete(store: Store, family: Family, members: Iterable[Member], states: An
     orders, outdated = [], []
     for param, group in members:
         state, names = states[param], family.rule_of(group, param).states
-        arrays = _encoding.arrays((param, group), family, names)
+        arrays = _encoding.arrays(param, group, family, names)
         begins = any(state.get(name) is None and not codes_in(state, name) for name in names)
         if begins:  # another rule's would not fit the new count
             outdated += [(state, name) for name in family.states if name not in names]
@@ -149,7 +149,7 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
     for group, states in zip(checkpoint.groups, checkpoint.states, strict=True):
         for param, saved in states.items():
             names = [name for name in family.states if name in saved or codes_in(saved, name)]
-            arrays = _encoding.arrays((param, group), family, names)
+            arrays = _encoding.arrays(param, group, family, names)
             state = restored[param] = {"step": None, **arrays, **saved}
             replaced = [other for name in arrays for other in _encoding.replaced_by(name)]
             for name in {*replaced, *LOW_BITS} - arrays.keys():

@@ -250,7 +250,7 @@ class AdamWorker(FusedAdam):
         _expect_plain({number: param})
         if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
             param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
-        arrays = _encoding.arrays((param, group), self._family)
+        arrays = _encoding.arrays(param, group, self._family)
         state = self.state.get(param, {})
         key = _encoding.rounding_key(int(group["rounding_seed"]), number)
         scales = [_encoding.scales_name(name) for name in arrays if name.endswith(_encoding.CODES)]
