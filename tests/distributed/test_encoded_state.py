@@ -75,12 +75,14 @@ def resume(kind, sharded, folder, layout, options):
     return loaded, values(model, optimizer)
 
 
-def expect_same_but_for_fine_codes(loaded, saved):
+def expect_same_but_for_fine_codes(actual, expected, share_of_matrices=0):
     """In another block, a value may move by half a step, which is 1/64 of the largest at most."""
-    assert loaded.keys() == saved.keys()
-    for name, value in saved.items():
-        atol = value.abs().max() / 64 if "fine" in name else 0
-        torch.testing.assert_close(loaded[name], value, rtol=0, atol=float(atol))
+    assert actual.keys() == expected.keys()
+    for name, value in expected.items():
+        share = 1 / 64 if "fine" in name else share_of_matrices * (value.dim() > 1)
+        torch.testing.assert_close(
+            actual[name], value, rtol=0, atol=share * value.abs().max().item()
+        )
 
 
 @each_optimizer_in_time
@@ -95,6 +97,7 @@ def test_two_ranks_resume_at_any_world_size(request, two_ranks, tmp_path, kind, 
     ):
         if kind is Muon and ranks != "two_ranks":
             expect_same_but_for_fine_codes(loaded, saved)
+            expect_same_but_for_fine_codes(their_end, end, share_of_matrices=1 / 256)
             continue
         assert_same(loaded, saved)
         # LAMB adds its norms in another order.
