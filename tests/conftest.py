@@ -7,7 +7,7 @@ os.environ.setdefault("OMP_WAIT_POLICY", "passive")
 import pytest
 import torch
 
-from tests.support import kernels
+from tests.support import kernels, products
 
 with contextlib.suppress(ModuleNotFoundError):  # `make gpu-check` does without
     import hypothesis
@@ -24,6 +24,12 @@ every_kernel = kernels.kernel_fixture(kernels.EVERY_KERNEL)  # and each instruct
 @pytest.fixture(autouse=True)
 def seeded():
     torch.manual_seed(0)
+
+
+@pytest.fixture(autouse=True)
+def products_of_no_particular_cpu():
+    with products.products_in(products.DEFAULT):
+        yield
 
 
 @pytest.fixture

@@ -7,8 +7,9 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.support import products
 from tests.support.steps import assert_same_bits
-from tests.support.training import MODES, OPTIMIZERS, SEVEN_BYTES, params_of, through_a_file
+from tests.support.training import MODES, OPTIMIZERS, SEVEN_BYTES, Muon, params_of, through_a_file
 from torchops_ds._stores import ferry
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 
@@ -96,6 +97,17 @@ def test_the_bits_are_those_of_a_plain_step(toy, kind, mode):
 @pytest.mark.parametrize("mode", ["stochastic", "masters", "seven_bytes"])
 def test_so_are_they_with_the_state_in_a_file(toy, tmp_path, kind, mode):
     assert toy.run(equals_the_cpu, kind, mode, swap_dir=tmp_path) == {"cpu"}
+
+
+def muon_equals_the_cpu(dtype, mode):
+    with products.products_in(dtype):
+        return equals_the_cpu(Muon, mode)
+
+
+@pytest.mark.parametrize("dtype", products.DTYPES, ids=str)
+@pytest.mark.parametrize("mode", ["float32", "seven_bytes"])
+def test_so_are_muons_with_each_dtype_of_products(toy, dtype, mode):
+    assert toy.run(muon_equals_the_cpu, dtype, mode) == {"cpu"}
 
 
 def without_a_wait(owner, name):

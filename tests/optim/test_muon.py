@@ -8,6 +8,7 @@ import pytest
 import torch
 from torch import nn
 
+from tests.support import products
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
 from torchops_ds import _torch_internals as internals
@@ -172,22 +173,10 @@ def test_fine_codes_load_as_floats_exactly(device):
     assert_same_bits(momentum_in(optimizer.state[params[0]]), momentum_in(saved["state"][0]))
 
 
-@pytest.fixture(params=[torch.float32, torch.bfloat16, torch.float16], ids=str)
-def product_dtype(request, monkeypatch):
-    """16-bit products as hardware makes them, summed in float32: few CPUs are fast at them."""
-
-    def widened(product):
-        def run(*factors):
-            return product(*(x.float() if torch.is_tensor(x) else x for x in factors)).to(
-                factors[0]
-            )
-
-        return run
-
-    monkeypatch.setattr(orthogonal, "fast_dtype", lambda device: request.param)
-    for name in ("_product", "_added"):
-        monkeypatch.setattr(orthogonal, name, widened(getattr(orthogonal, name)))
-    return request.param
+@pytest.fixture(params=products.DTYPES, ids=str)
+def product_dtype(request):
+    with products.products_in(request.param):
+        yield request.param
 
 
 def update_for(grad, **options):
@@ -209,7 +198,7 @@ def test_the_update_is_within_2_percent_of_float64(product_dtype, shape):
 def test_so_is_it_in_the_devices_own_dtype(device):
     grad = torch.randn(256, 1024)
     exact = reference.orthogonalized(grad.double(), reference.Hyperparameters())
-    with torch.autocast(device.type):
+    with products.products_in(None), torch.autocast(device.type):
         assert distance(update_for(grad.to(device)), exact) < 0.02
 
 
@@ -244,7 +233,7 @@ def test_any_shape(device, shape, dtype):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_no_bit_depends_on_rounds_or_batches(device, monkeypatch, mode):
+def test_no_bit_depends_on_rounds_or_batches(device, product_dtype, monkeypatch, mode):
     dtype, options = MODES[mode]
 
     def result():

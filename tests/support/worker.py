@@ -5,6 +5,7 @@ import multiprocessing
 import os
 import pickle
 import signal
+import sys
 from concurrent.futures import ProcessPoolExecutor
 
 TIMEOUT_SECONDS = 300
@@ -25,7 +26,16 @@ _context.set_forkserver_preload(
 def _call(request):
     # Plain pickles: multiprocessing's own would put each tensor in shared memory.
     function, arguments, options = pickle.loads(request)
-    return pickle.dumps(function(*arguments, **options))
+    with _usual_products():
+        return pickle.dumps(function(*arguments, **options))
+
+
+def _usual_products():
+    if "torchops_ds" not in sys.modules:  # some tests are about its first import
+        return contextlib.nullcontext()
+    from . import products
+
+    return products.products_in(products.DEFAULT)
 
 
 class Worker(contextlib.AbstractContextManager):
