@@ -5,16 +5,22 @@ Run it on the commit that is released. Never run it again for an older folder.
 
 import contextlib
 import json
+import os
+import pickle
 import sys
 import tempfile
 from pathlib import Path
 
 import torch
+import torch.distributed.checkpoint as dcp
 
 from tests.distributed.ranks import Ranks
+from torchops_ds.optim import FusedMuon
 from torchops_ds.swap import Queue
 
 from . import runs, surface
+
+PICKLED = ["float32", "bfloat16", "masters", "seven bytes"]
 
 
 def _run(name, mode):
@@ -26,6 +32,26 @@ def _run(name, mode):
         return {"saved": saved, "after": runs.outcome(optimizer)}
 
 
+def _pickled(name, mode):
+    """The whole optimizer, where `_run` saves its checkpoint. It names its folder."""
+    params = [torch.nn.Parameter(weight) for weight in runs.fresh_weights(mode)]
+    with runs.opened(name, params, mode, tempfile.gettempdir()) as optimizer:
+        runs.train(optimizer, mode, runs.BEFORE)
+        return torch.frombuffer(bytearray(pickle.dumps(optimizer)), dtype=torch.uint8)
+
+
+def _whole_model_under_muon(folder):
+    """One group that has every tensor, and says nothing of them."""
+    model = runs.convolution()
+    optimizer = FusedMuon(model.parameters())
+    runs.train(optimizer, "float32", runs.BEFORE)
+    os.chdir(folder)  # the checkpoint keeps the name of its folder
+    dcp.save(runs.distributed_state(model, optimizer), checkpoint_id="bare_muon")
+    saved = runs.outcome(optimizer)
+    runs.train(optimizer, "float32", runs.AFTER)
+    return {"saved": saved, "after": runs.outcome(optimizer)}
+
+
 def main(folder):
     folder.mkdir()
     described = surface.describe()
@@ -35,7 +61,10 @@ def main(folder):
     rest = json.dumps(described, indent=0).removeprefix("{")
     (folder / "surface.json").write_text(f'{{"names": {{\n{rows}\n}},{rest}\n')
     for name in runs.CLASSES:
-        torch.save({mode: _run(name, mode) for mode in runs.MODES}, folder / f"{name}.pt")
+        torch.save({mode: _run(name, mode) for mode in runs.modes_of(name)}, folder / f"{name}.pt")
+    pickles = {(name, mode): _pickled(name, mode) for name in runs.CLASSES for mode in PICKLED}
+    torch.save(pickles, folder / "pickles.pt")
+    torch.save(_whole_model_under_muon(folder), folder / "bare_muon.pt")
     (sharded := folder / "two_ranks").mkdir()
     with contextlib.closing(Ranks(2)) as ranks:
         outcomes = {name: ranks.run(runs.save_sharded, name, sharded)[0] for name in runs.SHARDED}

@@ -6,7 +6,7 @@ import os
 import torch
 import torch.distributed as dist
 import torch.distributed.checkpoint as dcp
-from torch import bfloat16, float16, float32, float64
+from torch import bfloat16, float16, float32, float64, int8
 from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_dict
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import fully_shard
@@ -22,6 +22,9 @@ POSITIONAL = {
     "FusedLamb": (0.01, False, (0.8, 0.95), 1e-6, True, 0.1, 2.0, 3.0, 0.5, False),
     "SwappedAdam": _ADAM,
     "AdamWorker": _ADAM,
+    "FusedSGD": (0.01, 0.8, 0.3, 0.1),
+    "FusedAdagrad": (0.01, 0.2, 0.1, 0.5, 1e-6),
+    "FusedMuon": (0.01, 0.2, 0.8, False, (3.0, -4.0, 2.0), 1e-6, 4, "match_rms_adamw"),
 }
 CLASSES = list(POSITIONAL)
 
@@ -41,10 +44,26 @@ MODES = {
     ),
     "loss scale": (float32, {"max_grad_norm": 1.0}),
     "positional": (float32, {}),
+    "codes": (float32, {"state_dtype": int8}),
+    "bfloat16, codes": (bfloat16, {"state_dtype": int8}),
+    "masters, codes": (bfloat16, {"master_weights": True, "state_dtype": int8}),
+    "seven bytes": (bfloat16, {"state_dtype": int8, "extra_weight_bits": 8}),
+    "16 extra bits": (bfloat16, {"extra_weight_bits": 16}),
+    "amsgrad": (float32, {"amsgrad": True}),
+    "amsgrad, codes": (float32, {"amsgrad": True, "state_dtype": int8}),
 }
-SHARDED = {"FusedAdam": "masters", "FusedLion": "stochastic", "FusedLamb": "float32"}
+SHARDED = {
+    "FusedAdam": "masters",
+    "FusedLion": "stochastic",
+    "FusedLamb": "float32",
+    "FusedAdam-7-bytes": "seven bytes",
+    "FusedAdam-bfloat16": "bfloat16",
+    "FusedSGD": "codes",
+    "FusedAdagrad": "16 extra bits",
+    "FusedMuon": "seven bytes",
+}
+"""The mode of each distributed checkpoint, whose name starts with its class."""
 
-SHAPES = [(3, 13), (5,), ()]
 BEFORE, AFTER = range(3), range(3, 6)
 
 
@@ -54,8 +73,15 @@ def values(shape, seed, dtype):
     return ((index * index * 7919 + index * 104729) % 2003 - 1001).div(512).to(dtype)
 
 
+def modes_of(name):
+    return [mode for mode in MODES if name == "FusedAdam" or "amsgrad" not in mode]
+
+
 def fresh_weights(mode):
-    return [values(shape, number, MODES[mode][0]) for number, shape in enumerate(SHAPES)]
+    """With 8-bit state the matrix has more than one block."""
+    dtype, options = MODES[mode]
+    shapes = [(3, 47 if options.get("state_dtype") == int8 else 13), (5,), ()]
+    return [values(shape, number, dtype) for number, shape in enumerate(shapes)]
 
 
 @contextlib.contextmanager
@@ -66,6 +92,10 @@ def opened(name, params, mode, folder):
     options = MODES[mode][1] if mode else {}
     if name == "SwappedAdam":
         options = {**options, "swap_dir": folder, "buffer_bytes": 1 << 20}
+    if name == "FusedSGD" and not arguments:
+        options = {**options, "momentum": 0.8}
+    if name == "FusedMuon":
+        groups[1]["use_muon"] = False
     optimizer = getattr(optim, name, zenflow.AdamWorker)(groups, *arguments, **options)
     try:
         yield optimizer
@@ -96,11 +126,14 @@ def outcome(optimizer):
     """Whole copies of the weights and the state, and the groups as a checkpoint has them."""
 
     def whole(tensor):
-        return (tensor.full_tensor() if isinstance(tensor, DTensor) else tensor).detach().clone()
+        if not isinstance(tensor, DTensor):
+            return tensor.detach().clone()
+        travels = tensor.int() if tensor.dtype == torch.int16 else tensor  # gloo has no int16
+        return travels.full_tensor().detach().to(tensor.dtype, copy=True)
 
     saved = optimizer.state_dict()
     states = {
-        key: {name: whole(value) for name, value in state.items()}
+        key: {name: whole(value) for name, value in state.items() if torch.is_tensor(value)}
         for key, state in saved["state"].items()
     }
     weights = [whole(param) for param in params_of(optimizer)]
@@ -117,31 +150,39 @@ def model_of(mode, sharded):
     return model
 
 
-def _distributed_state(model, optimizer):
+def distributed_state(model, optimizer):
     return dict(zip(("model", "optimizer"), get_state_dict(model, optimizer), strict=True))
+
+
+def _opened_for(name, model):
+    return opened(name.partition("-")[0], list(model.parameters()), SHARDED[name], None)
 
 
 def save_sharded(name, folder):
     """Returns the outcomes when it was saved, and some steps later."""
     model = model_of(SHARDED[name], sharded=True)
-    with opened(name, list(model.parameters()), SHARDED[name], None) as optimizer:
+    with _opened_for(name, model) as optimizer:
         train(optimizer, SHARDED[name], BEFORE)
         # The checkpoint keeps the name of its folder, which should not be this machine's.
         os.chdir(folder)
-        dcp.save(_distributed_state(model, optimizer), checkpoint_id=name)
+        dcp.save(distributed_state(model, optimizer), checkpoint_id=name)
         saved = outcome(optimizer)
         train(optimizer, SHARDED[name], AFTER)
         return {"saved": saved, "after": outcome(optimizer)}
 
 
+def load_distributed(model, optimizer, folder):
+    state = distributed_state(model, optimizer)
+    dcp.load(state, checkpoint_id=folder)
+    set_state_dict(
+        model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
+    )
+
+
 def resume_sharded(name, folder, sharded):
     model = model_of(SHARDED[name], sharded)
-    with opened(name, list(model.parameters()), SHARDED[name], None) as optimizer:
-        state = _distributed_state(model, optimizer)
-        dcp.load(state, checkpoint_id=folder / name)
-        set_state_dict(
-            model, optimizer, model_state_dict=state["model"], optim_state_dict=state["optimizer"]
-        )
+    with _opened_for(name, model) as optimizer:
+        load_distributed(model, optimizer, folder / name)
         saved = outcome(optimizer)
         train(optimizer, SHARDED[name], AFTER)
         return {"saved": saved, "after": outcome(optimizer)}
@@ -150,3 +191,10 @@ def resume_sharded(name, folder, sharded):
 def swapped_tensors():
     """What the swap file holds, by offset. The second is not contiguous."""
     return {0: values((7,), 1, float32), 41: values((3, 5), 2, bfloat16).T}
+
+
+def convolution():
+    """A kernel of three dimensions, and a vector."""
+    model = torch.nn.Conv1d(2, 3, 2)
+    model.load_state_dict({"weight": values((3, 2, 2), 0, float32), "bias": values((3,), 1, float32)})
+    return model
