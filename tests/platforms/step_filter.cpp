@@ -22,7 +22,7 @@ int main(int, char** words) {
   cpu::use_instruction_set(words[1]);
   Slot slot{.numel = std::stoll(words[3])};
   slot.format.has_master = std::stoi(words[4]);
-  slot.format.stochastic = std::stoi(words[5]);
+  slot.format.stochastic = static_cast<Stochastic>(std::stoi(words[5]));
   std::vector<char> arrays[kRoleCount + kMaxStates];
   for (int role = 0; role < kRoleCount; ++role) {
     slot.format.dtypes[role] = static_cast<DType>(std::stoi(words[6 + role]));

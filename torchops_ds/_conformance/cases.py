@@ -41,6 +41,8 @@ class Case(Hyperparameters):
     masters: bool = False
     stale_masters: bool = False
     stochastic_rounding: bool = False
+    rounds_float16: bool = False
+    """Stochastic rounding takes it in as well, as it does in the ops' twins."""
     codes: bool = False
     extra_bits: int = 0
     copy_dtype: torch.dtype | None = None
@@ -131,6 +133,7 @@ def _options() -> dict[str, Case]:
         "master weights": Case(dtypes=_MIXED, masters=True),
         "stale master weights": Case(dtypes=_BF16_FP32, masters=True, stale_masters=True),
         "stochastic rounding": Case(dtypes=_BF16, stochastic_rounding=True),
+        "rounding keys beside float16": Case(dtypes=_MIXED, stochastic_rounding=True),
         "bfloat16 p_copy": Case(copy_dtype=bfloat16),
         "float16 p_copy": Case(copy_dtype=float16),
         "all options at once": EVERYTHING,
@@ -202,6 +205,11 @@ def encoded_cases() -> Iterator[tuple[str, str, Case]]:
             "values out of range": {"spike": True},
             "stochastic weights": {"extra_bits": 0, "stochastic_rounding": True},
             "stochastic states": {"codes": False, "stochastic_rounding": True},
+            "stochastic float16": {
+                "dtypes": [Dtypes(float16, float16, float16), *_MIXED],
+                **{"codes": False, "extra_bits": 0},
+                **{"stochastic_rounding": True, "rounds_float16": True},
+            },
             "flag that skips the step": {"found_inf": 1.0, "scalars_on_device": True},
         },
         "sizes": {

@@ -9,8 +9,8 @@ BLOCK = 128
 _SMALLEST_NORMAL = 2.0**-126
 
 
-def _spacing(values: Tensor, mantissa_bits: int) -> Tensor:
-    exponent = torch.frexp(values.abs().clamp(min=_SMALLEST_NORMAL)).exponent - 1
+def _spacing(values: Tensor, mantissa_bits: int, smallest: float = _SMALLEST_NORMAL) -> Tensor:
+    exponent = torch.frexp(values.abs().clamp(min=smallest)).exponent - 1
     return torch.exp2((exponent - mantissa_bits).double())
 
 
@@ -19,6 +19,17 @@ def rounded(values: Tensor, mantissa_bits: int, chance: Tensor | float) -> Tenso
     values = values.float().double()
     spacing = _spacing(values, mantissa_bits)
     sizes = ((values.abs() / spacing + chance).floor() * spacing).float().double()
+    return torch.where(values.isfinite(), sizes.copysign(values), values)
+
+
+def rounded_to_16_bits(values: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
+    """`dither` has 16 random bits. Beyond float16's, float32 has only 13 for them to meet."""
+    if dtype == torch.bfloat16:
+        return rounded(values, 7, dither.double() / 2**16)
+    values = values.float().double()
+    spacing = _spacing(values, 10, torch.finfo(dtype).tiny)
+    places = (values.abs() / spacing * 2**13).round() + dither // 8
+    sizes = ((places / 2**13).floor() * spacing).to(dtype).double()
     return torch.where(values.isfinite(), sizes.copysign(values), values)
 
 
@@ -43,13 +54,26 @@ def decode(codes: Tensor, scales: Tensor) -> Tensor:
     return torch.where(codes < 0, -values, values) if signed else values
 
 
-def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
+def within_range(
+    coarse: Tensor, scales: Tensor, dtype: torch.dtype, dither: Tensor | int
+) -> Tensor:
+    """With what is less than size 1 made that, or 0. `dither` has 16 random bits."""
+    least = decode(torch.ones_like(coarse, dtype=dtype), scales)
+    threshold = (dither + 0.5) / 2**16 * least if dtype == torch.int8 else 0
+    rises = (coarse.abs() >= threshold) & (coarse != 0)
+    return torch.where(coarse.abs() < least, (least * rises).copysign(coarse), coarse)
+
+
+def encode(
+    coarse: Tensor, dtype: torch.dtype, dither: Tensor | int = 2**15
+) -> tuple[Tensor, Tensor]:
     """Of values with 3 bits of mantissa."""
     signed, flat = dtype == torch.int8, coarse.nan_to_num(math.inf, math.inf, -math.inf).flatten()
     top, steps = 127 if signed else 255, torch.searchsorted(_VALUES, flat.abs())
     finite = torch.nn.functional.pad(steps * flat.isfinite(), (0, -len(steps) % BLOCK))
     scales = ((finite.view(-1, BLOCK).amax(1) - (top - 1)) / 8).ceil().clamp(min=0)
-    size = (steps - 8 * _for_each(scales, steps)).clamp(0 if signed else 1, top) * (steps > 0)
+    limited = within_range(flat.view(coarse.shape), scales, dtype, dither).flatten()
+    size = (steps - 8 * _for_each(scales, steps)).clamp(1, top) * (limited != 0)
     codes = size - 128 * flat.signbit() if signed else size
     return codes.to(dtype).view(coarse.shape), scales.to(torch.uint8)
 

@@ -1,4 +1,4 @@
-"""The checks of `fused_muon_`. It takes the arguments of its first pass, and four more."""
+"""The checks of `fused_muon_`. It takes the arguments of its first pass, and five more."""
 
 import dataclasses
 import math
@@ -28,6 +28,7 @@ _SHAPES = [(12, 40), (40, 12), (12, 40), (16, 16), (6, 3, 2, 2), (1, 9), (9, 1)]
 _OWN_CASES = {
     "wide, tall and square": Case(nesterov=True),
     "large enough for 16 bits": Case(shapes=[(128, 256), (160, 128)]),
+    "stacks": Case(shapes=[(3, 12, 40), (2, 2, 9, 5), (7, 6), (0, 3, 4)], matrices="stacked"),
     "one step": Case(ns_steps=1),
     "no steps": Case(ns_steps=0),
     "six steps": Case(ns_steps=6),
@@ -86,6 +87,7 @@ def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[
         "100 steps": ("ns_steps", lambda _: 100),
         "two coefficients": ("ns_coefficients", lambda three: three[:2]),
         "a negative eps": ("eps", lambda eps: -eps),
+        "an unknown kind of matrices": ("matrices", lambda _: "experts"),
         "an unknown adjustment": ("adjust_lr_fn", lambda _: "rms"),
     }
     for name, (carrier, spoil) in faults.items():

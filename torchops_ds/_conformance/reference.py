@@ -33,6 +33,7 @@ class Hyperparameters:
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
+    matrices: str | None = None
 
     def corrections(self, step: float) -> tuple[float, float]:
         return (1 - self.beta1**step, 1 - self.beta2**step) if self.bias_correction else (1, 1)
@@ -137,10 +138,15 @@ def muon(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) 
     direction, states, *_ = muon_direction(p, g, states, step, h)
     if not p.numel() or direction.isnan().any():
         return Result(p * math.nan, states)
-    rows, columns = p.flatten(1).shape
+    stack = (
+        direction.reshape(-1, *p.shape[-2:])
+        if h.matrices == "stacked"
+        else direction.flatten(1)[None]
+    )
+    _, rows, columns = stack.shape
     squared = {"match_rms_adamw": 0.04 * max(rows, columns), "spectral_unclamped": rows / columns}
     factor = math.sqrt(squared.get(h.adjust_lr_fn or "original", max(1, rows / columns)))
-    update = orthogonalized(direction.flatten(1), h).reshape(p.shape)
+    update = torch.stack([orthogonalized(matrix, h) for matrix in stack]).reshape(p.shape)
     return Result(p * (1 - h.lr * h.weight_decay) - h.lr * factor * update, states)
 
 

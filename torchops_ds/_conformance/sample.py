@@ -126,11 +126,8 @@ class Sample:
         actual = formats.decode(codes, scales)
         expect_equal(f"the scales of {name}", scales, formats.encode(actual, codes.dtype)[1])
         low, high = (each.nan_to_num(math.inf) for each in (low, high))
-        least = formats.decode(torch.ones_like(codes), scales)
-        if codes.dtype == torch.int8:
-            limited = [each * (each.abs() >= least) for each in (low, high)]
-        else:
-            limited = [torch.where(each > 0, each.maximum(least), 0) for each in (low, high)]
+        dither = rounding.remixed_dither(self._bits())
+        limited = [formats.within_range(each, scales, codes.dtype, dither) for each in (low, high)]
         expect_between(name, actual, *limited)
         return actual.clamp(low, high)
 
@@ -185,14 +182,16 @@ class Sample:
     def _round(self, role: str, values: Tensor) -> Tensor:
         dtype, case = self.operands[role].before.dtype, self.case
         has_extra = role == "param" and "extra" in self.operands
-        stochastic = case.stochastic_rounding and dtype == torch.bfloat16
+        stochastic = case.stochastic_rounding and (
+            dtype == torch.bfloat16 or (dtype == torch.float16 and case.rounds_float16)
+        )
         if dtype.is_floating_point and not (has_extra or stochastic):
             return values.to(dtype)
         bits, number = self._bits(), ["param", *self.state_names].index(role)
         if has_extra:
             return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
         if stochastic:
-            return rounding.round_stochastically(values.float(), bits, number)
+            return formats.rounded_to_16_bits(values, dtype, rounding.dither_for(number, bits))
         if self._is_fine:
             return formats.rounded(values, 7, (bits % 2**16).double() / 2**16)
         return formats.rounded(values, 3, (bits % 2**20).double() / 2**20)

@@ -9,6 +9,9 @@ EXTRA_DTYPES = {8: torch.int8, 16: torch.int16}
 HALFWAY = 1 << 19
 """The dither with which `coarsen` rounds to nearest."""
 
+HALFWAY_BELOW_RANGE = 1 << 15
+"""The dither with which `encode` does."""
+
 HALFWAY_TWICE = 0x8000_8000
 """The draw with which `encode_fine` does."""
 
@@ -40,17 +43,22 @@ def coarsen(values: Tensor, dither: Tensor | int) -> Tensor:
     return ((_bits_without_nan(values) + dither) & -(1 << 20)).view(torch.float32)
 
 
-def encode(coarse: Tensor, dtype: torch.dtype) -> tuple[Tensor, Tensor]:
-    """The codes, and the scale of each block."""
+def encode(coarse: Tensor, dtype: torch.dtype, dither: Tensor | int) -> tuple[Tensor, Tensor]:
+    """The codes, and the scale of each block. `dither` has 16 bits for what is below the range."""
     bits, top = coarse.reshape(-1).view(torch.int32), _top(dtype)
     steps = bits >> 20 & 0x7FF
     largest = _largest_of_each_block(torch.where(steps < _INFINITY, steps, 0))
     scales = (largest - top + 8).clamp(min=0) >> 3
-    codes = (steps - 8 * for_each_element(scales, len(steps))).clamp(0, top)
-    signed = dtype == torch.int8
-    codes = (
-        torch.where(bits < 0, codes - 128, codes) if signed else codes.maximum(steps.clamp(max=1))
-    )
+    scale = for_each_element(scales, len(steps))
+    codes = (steps - 8 * scale).clamp(0, top)
+    if dtype == torch.int8:
+        eighths = torch.where(steps < 8, 2 * steps, 8 + (steps & 7))
+        exact = eighths << 17 >> (scale - (steps >> 3)).clamp(0, 31)
+        dither = dither.reshape(-1) if isinstance(dither, Tensor) else dither
+        codes = codes.maximum((exact >= 9 * (2 * dither + 1)).to(torch.int32))
+        codes = torch.where(bits < 0, codes - 128, codes)
+    else:
+        codes = codes.maximum(steps.clamp(max=1))
     return codes.to(dtype).view(coarse.shape), scales.to(torch.uint8)
 
 
@@ -106,8 +114,17 @@ def split(whole: Tensor, dtype: torch.dtype, dither: Tensor | int = 0) -> tuple[
     return weight.view(torch.float32).bfloat16(), (bits - weight >> _dropped_bits(dtype)).to(dtype)
 
 
+def _nearest_extra(rest: Tensor, dtype: torch.dtype) -> Tensor:
+    """`rest` counts float32's last places."""
+    dropped, limits = _dropped_bits(dtype), torch.iinfo(dtype)
+    return (rest + (1 << dropped) // 2 >> dropped).clamp(limits.min, limits.max).to(dtype)
+
+
 def remainder(whole: Tensor, weight: Tensor, dtype: torch.dtype) -> Tensor:
     """The extra bits that bring a given weight closest to `whole`."""
-    dropped, limits = _dropped_bits(dtype), torch.iinfo(dtype)
-    rest = whole.view(torch.int32) - weight.float().view(torch.int32)
-    return (rest + (1 << dropped) // 2 >> dropped).clamp(limits.min, limits.max).to(dtype)
+    return _nearest_extra(whole.view(torch.int32) - weight.float().view(torch.int32), dtype)
+
+
+def resized(extra: Tensor, dtype: torch.dtype) -> Tensor:
+    """16 extra bits for 8, or the nearest 8 for 16."""
+    return _nearest_extra(extra.to(torch.int32) << _dropped_bits(extra.dtype), dtype)

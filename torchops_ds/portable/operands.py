@@ -88,7 +88,8 @@ class Operands:
     master: torch.Tensor | None
     copy: torch.Tensor | None
     rounding_key: int | None
-    stochastic: bool
+    stochastic: tuple[torch.dtype, ...]
+    """The dtypes that are rounded at random."""
     scales: list[torch.Tensor]
     """If the states are codes."""
     fine_codes: bool
@@ -143,6 +144,12 @@ class Operands:
             for codes, scales in zip(self.stored, self.scales, strict=True)
         ]
 
+    def safe_eps(self, eps: Scalar) -> Scalar:
+        """TensorFacts::safe_eps in csrc/ops/common/rule.h."""
+        if not (self.scales or any(state.dtype in self.stochastic for state in self.stored)):
+            return eps
+        return eps.clamp(min=2.0**-63) if isinstance(eps, torch.Tensor) else max(eps, 2.0**-63)
+
     def store_states(self, *values: torch.Tensor) -> list[torch.Tensor]:
         """Returns them as rounded, unless they are fine codes."""
         rounded = []
@@ -153,7 +160,9 @@ class Operands:
                 else:
                     dither = (self._draw() & 0xFFFFF).to(torch.int32)
                     rounded.append(encodings.coarsen(value, dither))
-                    codes, scales = encodings.encode(rounded[-1], state.dtype)
+                    codes, scales = encodings.encode(
+                        rounded[-1], state.dtype, rounding.remixed_dither(self._draw())
+                    )
                 self._store(state, codes)
                 self._store(self.scales[number], scales.view(self.scales[number].shape))
             else:
@@ -184,9 +193,16 @@ class Operands:
         return self._bits
 
     def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None = None) -> None:
-        if self.stochastic and role is not None and target.dtype == torch.bfloat16:
-            value = rounding.round_stochastically(value.float(), self._draw(), role)
+        if role is not None and target.dtype in self.stochastic:
+            dither = rounding.dither_for(role, self._draw())
+            value = rounding.round_stochastically(value.float(), target.dtype, dither)
         target.copy_(self.settings.unless_skipped(value.to(target.dtype), target))
+
+
+def _rounded_at_random(call: Call) -> tuple[torch.dtype, ...]:
+    if "stochastic_rounding" not in call.values:  # a public op, which leaves float16 out
+        return (torch.bfloat16,)
+    return tuple(NARROW_DTYPES) if call.values["stochastic_rounding"] else ()
 
 
 def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
@@ -200,6 +216,6 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
     ):
         master = next(masters, None) if param.dtype in NARROW_DTYPES else None
         key, own_scales = next(keys, None), [*itertools.islice(scales, len(own))]
-        stochastic = key is not None and call.values.get("stochastic_rounding", True)
+        stochastic = () if key is None else _rounded_at_random(call)
         encoding = key, stochastic, own_scales, call.op.rule.fine_codes
         yield Operands(settings, param, grad, own, next(steps, None), master, copy, *encoding)

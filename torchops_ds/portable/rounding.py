@@ -5,6 +5,7 @@ from typing import Any
 import torch
 
 _WORD = 0xFFFFFFFF
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 WEIGHT, FIRST_STATE = range(2)
 
@@ -41,11 +42,26 @@ def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Te
     return _scramble((_positions(param) + start) & _WORD, key)
 
 
-def round_stochastically(value: torch.Tensor, bits: torch.Tensor, role: int) -> torch.Tensor:
-    """float32 values that bfloat16 holds exactly."""
-    if role == FIRST_STATE:
-        dither = bits & 0xFFFF
+def remixed_dither(bits: torch.Tensor) -> torch.Tensor:
+    """16 bits that are as good as independent of either half of a draw."""
+    return (_times(bits, 0x9E3779B1) >> 16).to(torch.int32)
+
+
+def dither_for(role: int, bits: torch.Tensor) -> torch.Tensor:
+    """16 bits of a draw, for the weight or for one of the states."""
+    if role > FIRST_STATE:
+        return remixed_dither(bits)
+    return (bits >> 16 if role == WEIGHT else bits & 0xFFFF).to(torch.int32)
+
+
+def round_stochastically(
+    value: torch.Tensor, dtype: torch.dtype, dither: torch.Tensor
+) -> torch.Tensor:
+    """float32 values that `dtype`, bfloat16 or float16, holds exactly."""
+    if dtype == torch.bfloat16:
+        rounded = ((value.view(torch.int32) + dither) & -0x10000).view(torch.float32)
     else:
-        dither = (bits if role == WEIGHT else _times(bits, 0x9E3779B1)) >> 16
-    carried = value.view(torch.int32) + dither.to(torch.int32)
-    return torch.where(value == value, (carried & -0x10000).view(torch.float32), value)
+        lift = (value.abs() < _SMALLEST_NORMAL_FLOAT16).float() * _SMALLEST_NORMAL_FLOAT16
+        carried = (value.abs() + lift).view(torch.int32) + (dither >> 3)
+        rounded = ((carried & -0x2000).view(torch.float32) - lift).copysign(value)
+    return torch.where(value == value, rounded, value)

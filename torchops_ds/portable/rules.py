@@ -32,7 +32,7 @@ def _decayed(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
 def _movement(t: Operands, s: Settings, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
     step_size = s.lr / _correction(s, s.beta1, t.count)
     root_correction = _correction(s, s.beta2, t.count) ** -0.5
-    return step_size * (mean / (variance.sqrt() * root_correction + s.eps))
+    return step_size * (mean / (variance.sqrt() * root_correction + t.safe_eps(s.eps)))
 
 
 def _shrink(s: Settings) -> Scalar:
@@ -79,16 +79,19 @@ def lion(t: Operands, s: Settings) -> None:
     t.store_weight(weight - s.lr * (sign + s.weight_decay * weight))
 
 
-def _lamb_direction(states: list[torch.Tensor], s: Settings, weight: torch.Tensor) -> torch.Tensor:
+def _lamb_direction(
+    t: Operands, s: Settings, states: list[torch.Tensor], weight: torch.Tensor
+) -> torch.Tensor:
     mean, variance = (state.to(weight.dtype) for state in states)
-    denominator = (variance + s.eps).sqrt() if s.eps_inside_sqrt else variance.sqrt() + s.eps
+    inside, outside = (s.eps, 0.0) if s.eps_inside_sqrt else (0.0, s.eps)
+    denominator = (variance + inside).sqrt() + t.safe_eps(outside)
     return mean / denominator + s.weight_decay * weight
 
 
 def lamb_sums(t: Operands, s: Settings) -> torch.Tensor:
     """Advance the moments; return the squared norms of the weight and of the direction."""
     states, weight = t.store_states(*_moments(t, s, t.grad())), t.weight()
-    return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(states, s, weight))])
+    return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(t, s, states, weight))])
 
 
 def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
@@ -98,7 +101,7 @@ def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     ratio = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
     correction = _correction(s, s.beta2, t.count) ** 0.5 / _correction(s, s.beta1, t.count)
     weight = t.weight()
-    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t.states(), s, weight))
+    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t, s, t.states(), weight))
     return ratio
 
 
@@ -120,7 +123,8 @@ def adagrad(t: Operands, s: Settings) -> None:
     grad = _decayed(t, s, weight)
     total = total + grad * grad
     t.store_states(total)
-    t.store_weight(weight - s.lr / (1 + (t.count - 1) * s.lr_decay) * grad / (total.sqrt() + s.eps))
+    step_size = s.lr / (1 + (t.count - 1) * s.lr_decay)
+    t.store_weight(weight - step_size * grad / (total.sqrt() + t.safe_eps(s.eps)))
 
 
 def muon_direction(t: Operands, s: Settings) -> None:

@@ -30,19 +30,35 @@ struct Walk {
   }
 };
 
+// Which 16-bit weights and states are rounded stochastically. The public ops leave float16 out.
+enum class Stochastic : uint8_t { kOff, kBFloat16, kAll16Bit };
+
 // How the operands of one parameter are stored. Either all are float64 or none is, and either all
 // states are codes or none is.
 struct Format {
   DType dtypes[kRoleCount] = {};
   bool has_master = false;  // kWeight is a master, and kCopy is its parameter
-  bool stochastic = false;  // bfloat16 weights and moments are rounded stochastically
+  Stochastic stochastic = Stochastic::kOff;
 
   TORCHOPS_INLINE bool is_double() const { return dtypes[kGrad] == DType::kFloat64; }
   TORCHOPS_INLINE constexpr bool has_codes() const { return holds_codes(dtypes[kState0]); }
   TORCHOPS_INLINE constexpr bool has_extra_bits() const { return holds_extra_bits(dtypes[kExtra]); }
   TORCHOPS_INLINE constexpr bool is_code(Role role) const { return is_state(role) && has_codes(); }
+
+  TORCHOPS_INLINE constexpr bool rounds_at_random(DType dtype) const {
+    return dtype == DType::kBFloat16
+               ? stochastic != Stochastic::kOff
+               : dtype == DType::kFloat16 && stochastic == Stochastic::kAll16Bit;
+  }
+
+  TORCHOPS_INLINE constexpr bool has_random_state() const {
+    return has_codes() || rounds_at_random(dtypes[kState0]) || rounds_at_random(dtypes[kState1]) ||
+           rounds_at_random(dtypes[kState2]);
+  }
+
   TORCHOPS_INLINE constexpr bool draws() const {
-    return stochastic || has_codes() || dtypes[kExtra] == DType::kInt8;
+    return has_random_state() || rounds_at_random(dtypes[kWeight]) ||
+           dtypes[kExtra] == DType::kInt8;
   }
 };
 

@@ -65,8 +65,10 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
       }
     }
     if constexpr (std::is_same_v<typename Rule::Real, float>) {
-      if (memory.format().stochastic && dtype == DType::kBFloat16) {
-        value = round_stochastically(value, dither(memory.draw(), kRole));
+      if (memory.format().rounds_at_random(dtype)) {
+        const auto bits = dither(memory.draw(), kRole);
+        value = dtype == DType::kBFloat16 ? round_to_bfloat16(value, bits)
+                                          : round_to_float16(value, bits);
       }
     }
     memory.store(kRole, value);

@@ -52,7 +52,8 @@ struct Codec {
     return excess > 0 ? excess >> 3 : 0;
   }
 
-  // What is too small becomes 0 if it has a sign. A variance must not: a step divides by it.
+  // What is too small becomes 0 if it has a sign, until `rises` has had its say. A variance becomes
+  // size 1, as a step divides by it.
   template <class I>
   TORCHOPS_INLINE I encode(I value, int scale) const {
     const I steps = (value & 0x7fff) >> 4;
@@ -60,6 +61,24 @@ struct Codec {
     const I above = steps - static_cast<int16_t>(8 * scale);
     const I code = smaller(above > least ? above : least, I{} + top());
     return is_signed ? code | (value >> 8 & 0x80) : code;
+  }
+
+  // Not 0, and yet less than size 1.
+  template <class I>
+  TORCHOPS_INLINE static auto is_below_range(I value, int scale) {
+    const I steps = (value & 0x7fff) >> 4;
+    return (steps > 0) & (steps <= static_cast<int16_t>(8 * scale));
+  }
+
+  // Whether a signed value below the range becomes size 1, with the chance that makes the mean
+  // exact. Else a small gradient beside a large one would never build up a momentum.
+  TORCHOPS_INLINE static bool rises(int value, int scale, uint32_t draw) {
+    const int octave = (value & 0x7fff) >> 7, mantissa = value >> 4 & 7;
+    const int eighths = octave > 0 ? 8 + mantissa : 2 * mantissa;
+    // Size 1 is 9 eighths of the octave `scale`. The dither stands for the middle of its interval.
+    const int dither = static_cast<int>(remixed(draw) >> 16);
+    const int shift = scale > octave ? smaller(scale - octave, 31) : 0;
+    return is_below_range(value, scale) & (9 * (2 * dither + 1) <= eighths << 17 >> shift);
   }
 
   // `code` is 0 to 255.

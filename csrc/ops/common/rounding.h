@@ -1,6 +1,6 @@
-// Stochastic rounding to bfloat16. The random bits are a pure function of the tensor's key, the
+// Stochastic rounding to 16 bits. The random bits are a pure function of the tensor's key, the
 // step and the element's position, so threads, instruction sets and restarts cannot change them.
-// torchops_ds/portable/rounding.py is the same function; stored runs resume on it, so it is frozen.
+// torchops_ds/portable/rounding.py is the same function.
 //
 // U is uint32_t or a SIMD vector of them.
 #pragma once
@@ -42,12 +42,18 @@ struct RandomStream {
   }
 };
 
+// Its high half is as good as independent of either half of the draw.
+template <class U>
+TORCHOPS_INLINE U remixed(U draw) {
+  return draw * U(0x9e3779b1u);
+}
+
 // 16 uniform bits for each stored value of an element, from its one draw. The second and third
 // state share theirs, so rounding keeps the order between a value and its running maximum.
 template <class U>
 TORCHOPS_INLINE U dither(U draw, Role role) {
   if (role == kState0) return draw & U(0xffffu);
-  return (role == kWeight ? draw : draw * U(0x9e3779b1u)) >> 16;
+  return (role == kWeight ? draw : remixed(draw)) >> 16;
 }
 
 TORCHOPS_INLINE uint32_t to_bits(float x) {
@@ -64,9 +70,20 @@ TORCHOPS_INLINE float from_bits(uint32_t bits) {
 
 // One of the two nearest bfloat16 values, each with the chance that makes the mean exact.
 template <class V, class U>
-TORCHOPS_INLINE V round_stochastically(V x, U dither) {
+TORCHOPS_INLINE V round_to_bfloat16(V x, U dither) {
   // The carry could turn a NaN into something else.
   return select(x == x, from_bits((to_bits(x) + dither) & U(0xffff0000u)), x);
+}
+
+// The same for float16. Its subnormals are spaced like the octave above them, so they are lifted
+// into that octave, rounded there, and lowered again.
+template <class V, class U>
+TORCHOPS_INLINE V round_to_float16(V x, U dither) {
+  const U sign = to_bits(x) & U(0x80000000u);
+  const V size = from_bits(to_bits(x) ^ sign), smallest_normal(0x1p-14f);
+  const V lift = select(size < smallest_normal, smallest_normal, V(0));
+  const V rounded = from_bits((to_bits(size + lift) + (dither >> 3)) & U(0xffffe000u)) - lift;
+  return select(x == x, from_bits(to_bits(rounded) ^ sign), x);
 }
 
 }  // namespace torchops

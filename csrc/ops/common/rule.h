@@ -84,6 +84,14 @@ struct Settings {
 struct TensorFacts {
   double step = 1;    // the step being taken, counted from 1
   double report = 1;  // Rule::report, in the Update after a Measure
+  bool has_random_state = false;
+
+  // What a rule adds to the root of a variance. One that fades comes to rest just above 0 when it
+  // is rounded to nearest, but reaches 0 when it is rounded at random. So there an eps of 0 gives
+  // way to the root of the smallest normal float.
+  TORCHOPS_INLINE double safe_eps(double eps) const {
+    return has_random_state && eps < 0x1p-63 ? 0x1p-63 : eps;
+  }
 };
 
 template <class Rule>

@@ -37,8 +37,10 @@ class Pass {
       if (chunk.begin == 0 && chunk.slot + 1 < pass_.batch_.slots.size()) {
         for (const char* start : pass_.batch_.slots[chunk.slot + 1].data) prefetch(start, 2);
       }
-      const TensorFacts facts{pass_.groups_[0].step_of(slot), report};
-      if (const std::tuple now{slot.group, facts.step, report}; now != made_for_) {
+      const TensorFacts facts{pass_.groups_[0].step_of(slot), report,
+                              slot.format.has_random_state()};
+      if (const std::tuple now{slot.group, facts.step, report, facts.has_random_state};
+          now != made_for_) {
         made_for_ = now;
         in_float_.reset();
         in_double_.reset();
@@ -52,7 +54,7 @@ class Pass {
 
    private:
     const Pass& pass_;
-    std::tuple<int32_t, double, double> made_for_;
+    std::tuple<int32_t, double, double, bool> made_for_;
     std::optional<Rule<float>> in_float_;
     std::optional<Rule<double>> in_double_;
   };

@@ -41,9 +41,12 @@ __device__ inline void encode_block(const Slot& slot, const RandomStream& random
   uint32_t codes = 0;
   TORCHOPS_UNROLL
   for (int i = 0; i < kCodesOfThread; ++i) {
-    const uint32_t code = kFine
-                              ? FineCodec::encode(value(i), scale, random.draw<uint32_t>(index + i))
-                              : codec.encode(value(i), scale);
+    const auto draw = [&] { return random.draw<uint32_t>(index + i); };
+    uint32_t code =
+        kFine ? FineCodec::encode(value(i), scale, draw()) : codec.encode(value(i), scale);
+    if (!kFine && codec.is_signed && Codec::is_below_range(value(i), scale)) {
+      code |= Codec::rises(value(i), scale, draw());
+    }
     codes |= code << 8 * i;
   }
   char* address = slot.data[kState0 + state] + index;

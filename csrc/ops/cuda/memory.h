@@ -37,7 +37,7 @@ template <Width kWidth>
 TORCHOPS_INLINE Format folded(Format format) {
   if constexpr (kWidth != kMixed && kWidth != kEncoded) format.has_master = false;
   if constexpr (kWidth == k16Bit || kWidth == k32Bit) format.dtypes[kCopy] = DType::kNone;
-  if constexpr (kWidth == k32Bit) format.stochastic = false;
+  if constexpr (kWidth == k32Bit) format.stochastic = Stochastic::kOff;
   return format;
 }
 
@@ -77,7 +77,7 @@ class Memory {
       }
     }
     // Once, not for each operand that is rounded.
-    if (kMayBeNarrow && Rule::kWrites != 0 && (kMayEncode || format_.stochastic)) {
+    if (kMayBeNarrow && Rule::kWrites != 0 && (kMayEncode || format_.draws())) {
       draw_ = random.draw(counting_from<kLanes>(static_cast<uint32_t>(index)));
     }
   }

@@ -49,7 +49,8 @@ struct Prepare {
     const Job& job = jobs[i];
     const StepInputs& inputs = groups[job.slot.group];
     const CallValues settings = inputs.resolve();
-    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.slot.number)};
+    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.slot.number),
+                            job.slot.format.has_random_state()};
     prepared[i] = {Rule<float>(settings, facts), Rule<double>(settings, facts),
                    RandomStream(job.slot.rounding_key, facts.step), settings.skip};
     // The pass that moves the weights is the last of its step.

@@ -226,7 +226,9 @@ void Call::add(const Member& member) {
     if (member.copy->view.numel > 0) take(kCopy, member.copy);
   }
 
-  slot.format.stochastic = member.stochastic;
+  if (member.stochastic) {
+    slot.format.stochastic = takes_encodings_ ? Stochastic::kAll16Bit : Stochastic::kBFloat16;
+  }
   if (slot.format.draws() && !member.rounding_key) {
     refuse(op_, {"rounding_keys"}, "a key for each parameter that is rounded stochastically",
            "none");

@@ -24,7 +24,9 @@ struct Adagrad {
     T step_size, eps;
 
     TORCHOPS_INLINE Update(const Settings<Adagrad>& s, const TensorFacts& facts)
-        : gradient(s), step_size(s["lr"] / (1 + (facts.step - 1) * s["lr_decay"])), eps(s["eps"]) {}
+        : gradient(s),
+          step_size(s["lr"] / (1 + (facts.step - 1) * s["lr_decay"])),
+          eps(facts.safe_eps(s["eps"])) {}
 
     template <class V>
     TORCHOPS_INLINE void update(Element<V>& e) const {

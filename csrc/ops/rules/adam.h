@@ -45,7 +45,7 @@ struct AdamTerms {
         shrink(s["adam_w_mode"] ? s["lr"] * s["weight_decay"] : 0),
         step_size(s["lr"] / bias_correction(s, s["beta1"], facts.step)),
         root_correction(1 / sqrt(bias_correction(s, s["beta2"], facts.step))),
-        eps(s["eps"]),
+        eps(facts.safe_eps(s["eps"])),
         adds_decay(l2_decay != 0) {}
 
   template <class V>

@@ -24,9 +24,9 @@ struct Lamb {
   struct Direction {
     T eps_inside, eps_outside, weight_decay;
 
-    TORCHOPS_INLINE explicit Direction(const Settings<Lamb>& s)
+    TORCHOPS_INLINE Direction(const Settings<Lamb>& s, const TensorFacts& facts)
         : eps_inside(s["eps_inside_sqrt"] ? s["eps"] : 0),
-          eps_outside(s["eps_inside_sqrt"] ? 0 : s["eps"]),
+          eps_outside(facts.safe_eps(s["eps_inside_sqrt"] ? 0 : s["eps"])),
           weight_decay(s["weight_decay"]) {}
 
     template <class V>
@@ -48,8 +48,8 @@ struct Lamb {
     Direction<T> direction;
     GradFactor<T> unscale;
 
-    TORCHOPS_INLINE Measure(const Settings<Lamb>& s, const TensorFacts&)
-        : moments(s), direction(s), unscale(s.call) {}
+    TORCHOPS_INLINE Measure(const Settings<Lamb>& s, const TensorFacts& facts)
+        : moments(s), direction(s, facts), unscale(s.call) {}
 
     template <class V>
     TORCHOPS_INLINE void update(Element<V>& e) const {
@@ -85,7 +85,7 @@ struct Lamb {
     T step_size;
 
     TORCHOPS_INLINE Update(const Settings<Lamb>& s, const TensorFacts& facts)
-        : direction(s),
+        : direction(s, facts),
           step_size(s["lr"] * facts.report * sqrt(bias_correction(s, s["beta2"], facts.step)) /
                     bias_correction(s, s["beta1"], facts.step)) {}
 

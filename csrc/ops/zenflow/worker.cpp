@@ -29,7 +29,7 @@ class Plan {
  private:
   void add(const char* op, const Member& member, OverlapCheck& overlap) {
     Slot slot{.step = reinterpret_cast<float*>(member.step), .rounding_key = member.rounding_key};
-    slot.format.stochastic = member.stochastic;
+    if (member.stochastic) slot.format.stochastic = Stochastic::kAll16Bit;
     for (size_t i = 0; i < member.scales.size(); ++i)
       slot.scales[i] = reinterpret_cast<uint8_t*>(member.scales[i]);
     slot.format.has_master = member.has_master;

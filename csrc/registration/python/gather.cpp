@@ -5,6 +5,7 @@
 #include <ATen/dlpack.h>
 
 #include <algorithm>
+#include <charconv>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -200,6 +201,39 @@ py::bytearray as_bytes(const std::vector<Row>& rows) {
   return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
 }
 
+// A group's rounding_seed. See torchops_ds/optim/_seeds.py.
+class Seed {
+ public:
+  explicit Seed(py::object value) : value_(std::move(value)) {
+    if (PyUnicode_Check(value_.ptr())) {
+      const auto text = value_.cast<std::string_view>();
+      require(text.starts_with(kEach));
+      streams_ = text.substr(kEach.size());
+      require(!streams_.empty() && streams_.size() % kDigits == 0);
+    } else if (!value_.is_none()) {
+      require(PyLong_Check(value_.ptr()));
+      shared_ = PyLong_AsUnsignedLongLongMask(value_.ptr());
+    }
+  }
+
+  int32_t stream_of(int32_t index, int32_t number) const {
+    if (streams_.empty()) return (shared_ * 1'000'003 + number) % (1u << 31);
+    const char* first = streams_.data() + index * kDigits % streams_.size();
+    int32_t stream = -1;
+    require(std::from_chars(first, first + kDigits, stream, 16).ptr == first + kDigits &&
+            stream >= 0);
+    return stream;
+  }
+
+ private:
+  static constexpr std::string_view kEach = "each:";
+  static constexpr size_t kDigits = 8;
+
+  py::object value_;  // keeps the text alive
+  std::string_view streams_;
+  uint64_t shared_ = 0;
+};
+
 // One for each rule, as it keeps the rule's names as Python strings.
 class Gatherer {
  public:
@@ -215,6 +249,13 @@ class Gatherer {
       codes_.push_back(interned(name + "_codes"));
       scales_.push_back(interned(name + "_scales"));
     }
+    const py::module_ torch = py::module_::import("torch");
+    dtypes_ = {{py::none(), DType::kNone},
+               {torch.attr("int8"), DType::kInt8},
+               {torch.attr("float32"), DType::kFloat32},
+               {torch.attr("bfloat16"), DType::kBFloat16},
+               {torch.attr("float16"), DType::kFloat16},
+               {torch.attr("float64"), DType::kFloat64}};
   }
 
   // See _C.pyi.
@@ -238,13 +279,21 @@ class Gatherer {
   struct GroupOptions {
     py::object params;
     py::handle master_name;  // or that of the extra bits; null if there are neither
+    DType state_dtype;       // kNone if it follows the parameter's
     bool has_codes, stochastic;
-    uint64_t rounding_seed;
+    Seed seed;
+
+    // As state_dtype in torchops_ds/optim/_encoding.py.
+    DType state_dtype_for(DType param) const {
+      if (state_dtype != DType::kNone) return state_dtype;
+      const bool wide = param == DType::kFloat16 || (param == DType::kBFloat16 && master_name);
+      return wide ? DType::kFloat32 : param;
+    }
   };
 
   struct Member {
     py::object param, grad, state;
-    int32_t group, number;
+    int32_t group, number, index;
     py::handle step, master, arrays[kMaxStates], scales[kMaxStates];
   };
 
@@ -269,7 +318,8 @@ class Gatherer {
         py::object state = cursor.pass(param), grad = param.attr(grad_);
         if (grad.is_none() && !everyone) continue;
         if (!grad.is_none() && !state) state = entry_of(states, param);
-        members.push_back({std::move(param), std::move(grad), std::move(state), group, number});
+        members.push_back({std::move(param), std::move(grad), std::move(state), group, number,
+                           static_cast<int32_t>(i)});
       }
     }
     return members;
@@ -382,11 +432,8 @@ class Gatherer {
   }
 
   GroupOptions read_options(py::handle group) const {
-    const py::object params = option(group, params_), seed = option(group, rounding_seed_);
-    const py::object dtype = option(group, state_dtype_),
-                     extra = entry_of(group, extra_weight_bits_);
-    require(PyList_CheckExact(params.ptr()) && PyLong_Check(seed.ptr()) &&
-            !PyUnicode_Check(dtype.ptr()));
+    const py::object params = option(group, params_), extra = entry_of(group, extra_weight_bits_);
+    require(PyList_CheckExact(params.ptr()));
     py::handle master_name;
     if (is_on(group, master_weights_)) {
       master_name = master_param_;
@@ -394,8 +441,34 @@ class Gatherer {
       require(bits == 8 || bits == 16);
       master_name = bits == 8 ? extra_8_bits_ : extra_16_bits_;
     }
-    return {params, master_name, dtype.is(int8_), is_on(group, stochastic_rounding_),
-            PyLong_AsUnsignedLongLongMask(seed.ptr())};
+    const DType dtype = dtype_named(option(group, state_dtype_));
+    const bool stochastic =
+        option(group, stochastic_rounding_).is_none() || is_on(group, stochastic_rounding_);
+    return {params,     master_name,
+            dtype,      dtype == DType::kInt8,
+            stochastic, Seed(option(group, rounding_seed_))};
+  }
+
+  DType dtype_named(py::handle option) const {
+    const auto found =
+        std::ranges::find_if(dtypes_, [&](auto& each) { return option.is(each.first); });
+    require(found != dtypes_.end());
+    return found->second;
+  }
+
+  // The user may have assigned a state in another encoding, which Python then converts.
+  void expect_no_rivals(const Member& member, const GroupOptions& options, bool has_master) const {
+    const size_t used = 1 + states_.size() * (1 + options.has_codes) + has_master;
+    if (static_cast<size_t>(PyDict_GET_SIZE(member.state.ptr())) == used) return;
+    const auto expect_absent = [&](py::handle name) {
+      if (PyDict_GetItem(member.state.ptr(), name.ptr())) throw LacksState{};
+    };
+    for (size_t i = 0; i < states_.size(); ++i) {
+      expect_absent(options.has_codes ? states_[i] : codes_[i]);
+    }
+    for (const py::handle name : {master_param_, extra_8_bits_, extra_16_bits_}) {
+      if (!has_master || !name.is(options.master_name)) expect_absent(name);
+    }
   }
 
   void place_state(PackedRow& row, const Seen& param, const Member& member,
@@ -412,19 +485,24 @@ class Gatherer {
     row.step = place(member.step, 1);
     for (size_t i = 0; i < states_.size(); ++i) {
       row.states[i] = place(member.arrays[i]);
-      if (options.has_codes) row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
+      if (options.has_codes) {
+        row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
+      } else if (static_cast<DType>(row.states[i].dtype) != options.state_dtype_for(param.type())) {
+        throw LacksState{};
+      }
     }
-    if (options.master_name && is_16_bit(param.type())) row.master = place(member.master);
+    const bool has_master = options.master_name && is_16_bit(param.type());
+    if (has_master) row.master = place(member.master);
+    expect_no_rivals(member, options, has_master);
     row.stochastic = options.stochastic;
-    // As rounding_key in torchops_ds/optim/_encoding.py.
-    row.rounding_stream = (options.rounding_seed * 1'000'003 + row.number) % (1u << 31);
+    row.rounding_stream = options.seed.stream_of(member.index, member.number);
   }
 
   const Declaration& declared_;
   const Inspector inspector_;
   std::vector<Key> keys_;
   std::vector<py::str> states_, codes_, scales_;
-  const py::object int8_ = py::module_::import("torch").attr("int8");
+  std::vector<std::pair<py::object, DType>> dtypes_;
   const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),
                 master_param_ = interned("master_param"), maximize_ = interned("maximize"),
                 max_grad_norm_ = interned("max_grad_norm"),

@@ -69,6 +69,17 @@ TORCHOPS_INLINE int largest_lane(Halves x) {
 #endif
 }
 
+// Every lane is 0 or -1.
+TORCHOPS_INLINE bool any_lane(Halves x) {
+#if defined(__AVX512F__)
+  return _mm512_movepi16_mask(as<__m512i>(x)) != 0;
+#elif defined(__AVX2__)
+  return _mm256_movemask_epi8(as<__m256i>(x)) != 0;
+#else
+  return largest_lane(-x) != 0;
+#endif
+}
+
 // The low halves of one, and the high halves of the other.
 TORCHOPS_INLINE Words blend_halves(Words low, Words high) {
 #if defined(__AVX2__) && !defined(__AVX512F__)

@@ -47,6 +47,11 @@ class DecodedBlock {
         store_bytes(codes + i * kHalves, codec.encode(values[i], scale),
                     codec.encode(values[i + 1], scale));
       }
+      if (!codec.is_signed) return;
+      Halves below_range{};
+#pragma GCC unroll 16
+      for (int i = 0; i < kVectors; ++i) below_range |= Codec::is_below_range(values[i], scale);
+      if (any_lane(below_range)) raise_some(values, scale, span.random, index, codes);
     });
   }
 
@@ -69,6 +74,19 @@ class DecodedBlock {
     memcpy(values, from, sizeof values);
     for (uint32_t i = 0; i < kCodeBlock; ++i) {
       codes[i] = FineCodec::encode(values[i], scale, random.draw(index + i));
+    }
+    memcpy(to, codes, sizeof codes);
+  }
+
+  // Few blocks come here, so it stays out of the loop.
+  __attribute__((noinline)) static void raise_some(const Halves* from, int scale,
+                                                   RandomStream random, uint32_t index, char* to) {
+    uint8_t codes[kCodeBlock];
+    uint16_t values[kCodeBlock];
+    memcpy(values, from, sizeof values);
+    memcpy(codes, to, sizeof codes);
+    for (uint32_t i = 0; i < kCodeBlock; ++i) {
+      codes[i] |= Codec::rises(values[i], scale, random.draw(index + i));
     }
     memcpy(to, codes, sizeof codes);
   }

@@ -25,19 +25,21 @@ struct AnyFormat {
 };
 
 constexpr Format format_of(DType weight, DType grad, DType state, DType copy = kNone,
-                           bool has_master = false, bool stochastic = false) {
+                           bool has_master = false, Stochastic stochastic = Stochastic::kOff) {
   return {{weight, grad, state, state, state, copy}, has_master, stochastic};
 }
 
 constexpr Format kAllFloat32 = format_of(kFloat32, kFloat32, kFloat32);
 constexpr Format kAllFloat64 = format_of(kFloat64, kFloat64, kFloat64);
 constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
-constexpr Format kStochastic = format_of(kBFloat16, kBFloat16, kBFloat16, kNone, false, true);
+constexpr Format kStochastic =
+    format_of(kBFloat16, kBFloat16, kBFloat16, kNone, false, Stochastic::kBFloat16);
 constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, kBFloat16, true);
 constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, kFloat32);
 // Here kInt8 stands for codes of either kind.
 constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, kInt8);
-constexpr Format kStochasticCodes = format_of(kBFloat16, kBFloat16, kInt8, kNone, false, true);
+constexpr Format kStochasticCodes =
+    format_of(kBFloat16, kBFloat16, kInt8, kNone, false, Stochastic::kBFloat16);
 constexpr Format kFloat32Codes = format_of(kFloat32, kFloat32, kInt8);
 constexpr Format kSplitMaster = format_of(kBFloat16, kBFloat16, kFloat32, DType::kInt16);
 
@@ -159,7 +161,9 @@ bool try_fixed(const Rule& rule, const Span& span, double* sums) {
     if (contains(kRoles, Role(role)) && format.dtypes[role] != kFormat.dtypes[role]) return false;
     rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16;
   }
-  if (rounds && !kFormat.has_extra_bits() && format.stochastic != kFormat.stochastic) return false;
+  const bool rounds_alike =
+      format.rounds_at_random(kBFloat16) == kFormat.rounds_at_random(kBFloat16);
+  if (rounds && !kFormat.has_extra_bits() && !rounds_alike) return false;
   loop<Rule, FixedFormat<kFormat>>(rule, span, sums);
   return true;
 }

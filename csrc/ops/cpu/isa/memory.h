@@ -170,7 +170,7 @@ struct EvenOddMemory {
   // Stochastic rounding has been applied by now. NaN needs no care: one that comes of bfloat16
   // operands has a low half of zeros, so nothing carries.
   TORCHOPS_INLINE Words rounded(Floats x) const {
-    return format().stochastic ? to_bits(x) : carry_number_to_bf16(x);
+    return format().rounds_at_random(DType::kBFloat16) ? to_bits(x) : carry_number_to_bf16(x);
   }
 };
 
