@@ -140,4 +140,4 @@ def test_the_step_that_makes_state_for_a_checkpoint_is_known():
     )
     optimizer.step()
     get_optimizer_state_dict(model, optimizer)
-    assert seen == [False, True] and internals.group_of_enclosing_zero() is None
+    assert seen == [False, True] and internals.enclosing_zero() is None

@@ -28,6 +28,8 @@ class Input(NamedTuple):
     def read(self, group: Mapping[str, Any]) -> Any:
         if not self.key:  # its class does not offer it
             return self.preset
+        if self.kind == "verbatim":  # a group has a newer option only where it is set
+            return group.get(self.key)
         return group[self.key] if self.position is None else group[self.key][self.position]
 
 

@@ -87,11 +87,11 @@ def _calling_frame(module_name: str, function_name: str | None = None) -> FrameT
     return None
 
 
-def group_of_enclosing_zero() -> Any:
-    """The process group of the ZeroRedundancyOptimizer that is now building its optimizer."""
+def enclosing_zero() -> Any:
+    """The ZeroRedundancyOptimizer that is now building its optimizer, if one is."""
     module = "torch.distributed.optim.zero_redundancy_optimizer"
     frame = _calling_frame(module, "_init_local_optimizer")
-    return frame and frame.f_locals["self"].process_group
+    return frame and frame.f_locals["self"]
 
 
 def is_making_state_for_a_checkpoint() -> bool:
@@ -104,9 +104,18 @@ def is_within_a_distributed_checkpoint() -> bool:
     return bool(_calling_frame("torch.distributed.checkpoint.state_dict"))
 
 
+def _frame_of_set_state_dict() -> FrameType | None:
+    return _calling_frame("torch.distributed.checkpoint.state_dict", "_load_optim_state_dict")
+
+
+def is_within_set_state_dict() -> bool:
+    """It asks for a `state_dict` to lay a full checkpoint over."""
+    return bool(_frame_of_set_state_dict())
+
+
 def is_loading_a_broadcast() -> bool:
     """Whether `set_state_dict` is the caller, with `broadcast_from_rank0` and other ranks."""
-    frame = _calling_frame("torch.distributed.checkpoint.state_dict", "_load_optim_state_dict")
+    frame = _frame_of_set_state_dict()
     asked = frame is not None and frame.f_locals["info"].broadcast_from_rank0
     return asked and torch.distributed.get_world_size() > 1
 
@@ -191,6 +200,27 @@ def mark_length_dynamic(vector: torch.Tensor) -> None:
 def is_intercepted() -> bool:
     """Whether a tracer or another mode sees each op that is called."""
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def unintercepted() -> Any:
+    """A context in which ops run on real tensors, unseen by such modes."""
+    return torch.utils._python_dispatch._disable_current_modes()
+
+
+def share_as_part_of(part: Any, whole: Any, offset: int) -> None:
+    """Let torch.multiprocessing send a slice of a CUDA storage, which it takes for an allocation."""
+    size = part.nbytes()
+
+    def share() -> tuple[Any, ...]:
+        device, handle, _, start, *counters = whole._share_cuda_()
+        return (device, handle, size, start + offset, *counters)
+
+    part._share_cuda_ = share
+
+
+def is_partitioned_by_zero_3(param: torch.Tensor) -> bool:
+    """DeepSpeed leaves such a parameter empty between its uses."""
+    return hasattr(param, "ds_shape")
 
 
 class TracedFrame:

@@ -13,7 +13,7 @@ from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
 from torchops_ds import _torch_internals as internals
 from torchops_ds._conformance import formats, reference
-from torchops_ds._muon import exchange, op, orthogonal, rounds
+from torchops_ds._muon import exchange, op, rounds
 from torchops_ds._muon.iteration import Iteration
 from torchops_ds.optim import FusedMuon
 

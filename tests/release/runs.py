@@ -196,5 +196,7 @@ def swapped_tensors():
 def convolution():
     """A kernel of three dimensions, and a vector."""
     model = torch.nn.Conv1d(2, 3, 2)
-    model.load_state_dict({"weight": values((3, 2, 2), 0, float32), "bias": values((3,), 1, float32)})
+    model.load_state_dict(
+        {"weight": values((3, 2, 2), 0, float32), "bias": values((3,), 1, float32)}
+    )
     return model

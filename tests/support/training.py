@@ -23,11 +23,13 @@ class MomentumSGD(optim.FusedSGD):
 
 class Muon(optim.FusedMuon):
     def __init__(self, params, *arguments, **options):
-        super().__init__(params, *arguments, **{"weight_decay": 0.0, **options})
+        super().__init__(params, *arguments, **{"weight_decay": 0.0, "use_muon": True, **options})
 
 
 CLASSES = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
-OPTIMIZERS = [make for make in CLASSES if make not in (optim.FusedSGD, optim.FusedMuon)]
+OPTIMIZERS = [
+    make for make in CLASSES if make not in (optim.FusedAdamW, optim.FusedSGD, optim.FusedMuon)
+]
 OPTIMIZERS += [Amsgrad, MomentumSGD, Muon]
 """One for each rule that keeps state."""
 

@@ -84,13 +84,32 @@ def orthogonalize_shards_(
     params: Sequence[Any], directions: Sequence[Tensor], iterations: Sequence[Iteration]
 ) -> None:
     """`params` are DTensors that are split along the same axes of one mesh."""
-    from torch.distributed.tensor import Shard
-
     mesh, placements = params[0].device_mesh, enumerate(params[0].placements)
     axes = [axis for axis, each in placements if not each.is_replicate() and mesh.size(axis) > 1]
-    if not axes:
-        orthogonalize_(directions, iterations)
-    elif len(axes) == 1 and all(type(param.placements[axes[0]]) is Shard for param in params):
+    whole, cut = [], []
+    for member in zip(params, directions, iterations, strict=True):
+        (cut if _cuts_a_matrix(member[0], member[2], axes) else whole).append(member)
+    orthogonalize_([each for _, each, _ in whole], [each for *_, each in whole])
+    if cut:
+        _orthogonalize_cut_ones(*zip(*cut, strict=True), axes=axes)
+
+
+def _cuts_a_matrix(param: Any, iteration: Iteration, axes: Sequence[int]) -> bool:
+    """FSDP2 cuts a stack of experts between them, so each rank has whole ones."""
+    stacking = param.dim() - 2 if iteration.is_stacked else 0
+    return any(param.placements[axis].dim >= stacking for axis in axes)
+
+
+def _orthogonalize_cut_ones(
+    params: Sequence[Any],
+    directions: Sequence[Tensor],
+    iterations: Sequence[Iteration],
+    *,
+    axes: Sequence[int],
+) -> None:
+    from torch.distributed.tensor import Shard
+
+    if len(axes) == 1 and all(type(param.placements[axes[0]]) is Shard for param in params):
         _by_owners(params, directions, iterations, axes[0])
     else:
         for member in zip(params, directions, iterations, strict=True):

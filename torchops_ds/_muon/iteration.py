@@ -19,6 +19,7 @@ class Iteration(NamedTuple):
     eps: float = 1e-7
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
+    matrices: str | None = None
 
     @classmethod
     def read(cls, owner: str, options: Mapping[str, Any]) -> "Iteration":
@@ -34,8 +35,17 @@ class Iteration(NamedTuple):
         if given.adjust_lr_fn not in (None, *_ADJUSTMENTS):
             expected = f"None, or one of {', '.join(map(repr, _ADJUSTMENTS))}"
             refuse(owner, "adjust_lr_fn", expected, repr(given.adjust_lr_fn))
+        if given.matrices not in (None, "stacked", "flattened"):
+            refuse(owner, "matrices", "None, 'stacked' or 'flattened'", repr(given.matrices))
         eps = checked(owner, "eps", float(given.eps), NON_NEGATIVE)
-        return cls(tuple(map(float, three)), eps, given.ns_steps, given.adjust_lr_fn)
+        return cls(
+            tuple(map(float, three)), eps, given.ns_steps, given.adjust_lr_fn, given.matrices
+        )
+
+    @property
+    def is_stacked(self) -> bool:
+        """Whether the last two dimensions are a matrix. If not, the first has the rows of one."""
+        return self.matrices == "stacked"
 
     def rate_factor(self, rows: int, columns: int) -> float:
         if self.adjust_lr_fn == "match_rms_adamw":

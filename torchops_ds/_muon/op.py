@@ -10,6 +10,7 @@ from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES, refuse, refusing_as, shape_text
 from .._rules import MUON_OP, OPS, RULES, TWINS, Input
 from ..swap._interrupts import deferred_interrupt
+from . import unfinished
 from .iteration import Iteration
 from .orthogonal import orthogonalize_
 from .rounds import only_skipping, rounds, uncounted, workspace_for
@@ -28,7 +29,10 @@ _KEYWORDS = (
     "str? adjust_lr_fn=None, "
 )
 SCHEMAS = [
-    OPS[op].schema.replace(op, name).replace("bool maximize", _KEYWORDS + "bool maximize")
+    OPS[op]
+    .schema.replace(op, name)
+    .replace("bool maximize", _KEYWORDS + "bool maximize")
+    .replace(") -> ()", ", str? matrices=None) -> ()")
     for op, name in [(FIRST_PASS.op, MUON_OP), (TWINS[FIRST_PASS.op], TWINS[MUON_OP])]
 ]
 
@@ -45,6 +49,7 @@ class _Call:
         self.flags = {name: options[name] for name in ("nesterov", "maximize") if name in options}
         self.keys, self.scales = options.get("rounding_keys"), options.get("scales")
         self.stochastic = options.get("stochastic_rounding", op == MUON_OP)
+        self.is_twin = op != MUON_OP
         masters = options.get("master_params")
         for index, param in enumerate(self.params):
             if param.dim() < 2:
@@ -68,14 +73,19 @@ class _Call:
             return every and [every[index] for index in members]
 
         directions = [workspace_for(param) for param in of(self.params)]
-        rounding = {"rounding_keys": of(self.keys), "stochastic_rounding": self.stochastic}
+        rounding = {"rounding_keys": of(self.keys)}
+        first, last = FIRST_PASS.op, LAST_PASS.op
+        encoding = {"scales": of(self.scales)} if self.is_twin else {}
+        if self.is_twin:
+            first, last = TWINS[first], TWINS[last]
+            rounding["stochastic_rounding"] = self.stochastic
         lists = directions, of(self.grads), of(self.buffers), uncounted(of(self.steps))
-        _library.overload(TWINS[FIRST_PASS.op])(
-            *lists, *self.scalars, scales=of(self.scales), **self.flags, **self.controls, **rounding
+        _library.overload(first)(
+            *lists, *self.scalars, **self.flags, **self.controls, **rounding, **encoding
         )
         orthogonalize_(directions, [self.iteration] * len(members))
         lr, _, weight_decay = self.scalars
-        _library.overload(TWINS[LAST_PASS.op])(
+        _library.overload(last)(
             *(of(self.params), directions, of(self.steps), lr, weight_decay),
             master_params=[self.masters[i] for i in members if i in self.masters] or None,
             **only_skipping(self.controls),
@@ -86,7 +96,13 @@ class _Call:
 @torch.no_grad()
 def kernel(op: str, /, *arguments: Tensor, **options: Any) -> None:
     call = _Call(op, *arguments, **options)
-    with deferred_interrupt(), refusing_as(op), internals.below_inplace_or_view():
+    unfinished.expect_none(op, call.steps)
+    with (
+        deferred_interrupt(),
+        refusing_as(op),
+        internals.below_inplace_or_view(),
+        unfinished.marking_on_failure(call.steps),
+    ):
         for members in rounds(call.params):
             call.run(members)
 

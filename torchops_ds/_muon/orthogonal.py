@@ -4,7 +4,8 @@ Note [Steps on the Gram matrix]
 The next `R` is `P R P`, so a wide matrix can take several steps on the small square alone, and meet
 the product of their `P` once. But rounding gives `R` small negative eigenvalues, which each step
 multiplies by `a a`, and the product holds its small factors beside ones of `a` to the power of the
-steps. So such a stretch has two steps. The last may have three, as nothing amplifies its error.
+steps. So such a stretch has two steps. The last may have three, as nothing amplifies its error, but
+not in bfloat16: there a gradient of low rank would give an update of up to twice the size.
 
 Every product is given its `out`, which keeps autocast away from it.
 """
@@ -67,17 +68,19 @@ def _symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -
     return result if beta or alpha == 1 else result.mul_(alpha)
 
 
-def _stretches(iteration: Iteration, rows: int, columns: int) -> list[int]:
+def _stretches(iteration: Iteration, dtype: torch.dtype, rows: int, columns: int) -> list[int]:
     """Their lengths. See Note [Steps on the Gram matrix]."""
     steps, slope = iteration.ns_steps, abs(iteration.ns_coefficients[0])
     if 2 * columns <= 3 * rows or slope > _LARGEST_SLOPE_ON_GRAM or steps < 2:
         return [1] * steps
+    if dtype == torch.bfloat16:
+        return [2] * (steps // 2) + [1] * (steps % 2)
     return [2] * (steps // 2 - 1) + [2 + steps % 2]
 
 
 def _iterate(x: Tensor, iteration: Iteration) -> Tensor:
     a, b, c = iteration.ns_coefficients
-    for length in _stretches(iteration, *x.shape[1:]):
+    for length in _stretches(iteration, x.dtype, *x.shape[1:]):
         gram = _symmetric(x, x.mT)
         # `a` joins the sums in float32: on a diagonal of 16 bits it would drown the rest.
         factor = _symmetric(gram, gram, b, c)
@@ -122,11 +125,17 @@ def _place_of(direction: Tensor, padded: Tensor) -> Tensor:
     return (wide if rows == len(direction) else wide.mT).view(direction.shape)
 
 
+def _matrices_in(tensor: Tensor, iteration: Iteration) -> list[Tensor]:
+    if tensor.dim() == 2 or not iteration.is_stacked:
+        return [tensor]
+    return [matrix for layer in tensor.unbind() for matrix in _matrices_in(layer, iteration)]
+
+
 def orthogonalize_(directions: Sequence[Tensor], iterations: Sequence[Iteration]) -> None:
     """Replace each by its update, with the factor of `adjust_lr_fn`."""
     alike: dict[tuple[Any, ...], list[Tensor]] = defaultdict(list)
-    for direction, iteration in zip(directions, iterations, strict=True):
-        if direction.numel():
+    for tensor, iteration in zip(directions, iterations, strict=True):
+        for direction in _matrices_in(tensor, iteration) if tensor.numel() else ():
             sides = (-(-side // _ALIGNMENT) * _ALIGNMENT for side in _wide_shape(direction))
             alike[(*sides, direction.dtype, direction.device, iteration)].append(direction)
     for (rows, columns, dtype, device, iteration), members in alike.items():

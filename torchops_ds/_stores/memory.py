@@ -14,6 +14,8 @@ from typing import Any, NamedTuple, Protocol
 
 import torch
 
+from .. import _torch_internals as internals
+
 HOST = torch.device("cpu")
 
 _LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
@@ -90,6 +92,12 @@ def _can_pack(need: Need) -> bool:
     return plain and need.nbytes > 0 and (need.like.is_cpu or need.like.is_cuda)
 
 
+def _await_other_streams(device: torch.device) -> None:
+    """Before a pack's memory is used again. `record_stream` does nothing on a slice of it."""
+    if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
+        torch.cuda.synchronize(device)
+
+
 class Store:
     """Beside the parameters."""
 
@@ -101,7 +109,7 @@ class Store:
 
     def __init__(self) -> None:
         self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
-        self._tidy_at = 0  # how many places there were when nothing was left to tidy
+        self._places_when_tidy = self._places_since = 0
         self._packs: weakref.WeakSet[Pack] = weakref.WeakSet()
         self._counted = torch.empty(0, device="cpu")
 
@@ -113,6 +121,8 @@ class Store:
             buffer = self._versioned(torch.empty(size, dtype=torch.uint8, device=device))
             pack = Pack(storage := buffer.untyped_storage())
             pack.buffer = buffer
+            if buffer.is_cuda:
+                weakref.finalize(storage, _await_other_streams, device).atexit = False
             self._packs.add(pack)
             made.update({index: self._view(pack, storage, needs[index]) for index in members})
         for index, (like, dtype, value) in enumerate(needs):
@@ -149,8 +159,12 @@ class Store:
         return contextlib.nullcontext()
 
     def is_untidy(self) -> bool:
-        """Whether an array has come or gone since `tidy`."""
-        return len(self._places) != self._tidy_at
+        """Whether an array has gone since `tidy`, or so many have come that some may be spare.
+
+        Not after every new array, or parameters that come one by one would take quadratic time.
+        """
+        known = self._places_when_tidy + self._places_since
+        return len(self._places) != known or self._places_when_tidy < _LEAST_ALIVE * known
 
     def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
         """Give back the room of what is not among `arrays`, and maybe `merge` the small packs."""
@@ -166,7 +180,7 @@ class Store:
                     array.data = copy  # in place, for whoever else holds the tensor
         alive = {array.untyped_storage() for members in by_pack.values() for array in members}
         self._places = weakref.WeakKeyDictionary({key: self._places[key] for key in alive})
-        self._tidy_at = len(self._places)
+        self._places_when_tidy, self._places_since = len(self._places), 0
 
     def expect_whole(self) -> None:
         """Raise unless the state can be used."""
@@ -197,7 +211,10 @@ class Store:
 
     def _view(self, pack: Pack, whole: torch.UntypedStorage, need: Need) -> torch.Tensor:
         storage: Any = whole[pack.used : pack.used + need.nbytes]
-        self._places[storage], self._tidy_at = Place(pack, pack.used), -1
+        if whole.device.type == "cuda":
+            internals.share_as_part_of(storage, whole, pack.used)
+        self._places[storage] = Place(pack, pack.used)
+        self._places_since += 1
         pack.used += self._room(need.nbytes)
         view = torch.empty(0, dtype=need.dtype, device=whole.device)
         return self._versioned(view.set_(storage, 0, need.like.shape, dense_strides(need.like)))

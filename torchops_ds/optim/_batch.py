@@ -11,7 +11,7 @@ import torch
 from .. import _torch_internals as internals
 from .._checks import NARROW_DTYPES, refusing_as
 from .._rules import Rule
-from . import _encoding, _shards
+from . import _encoding, _seeds, _shards
 from ._values import Group
 
 GRAPHED_DEVICE = "cuda"
@@ -104,6 +104,8 @@ class Batch:
         """Or extra bits."""
         self.scales: list[torch.Tensor] | None = None
         self.rounding_keys: list[int] | None = None
+        self.needs_twin = False
+        """Only an op's twin takes codes and extra bits, and rounds float16 at random."""
 
     def gather_inputs(self, with_grads: bool = True) -> None:
         self.params = self._local(self.owners)
@@ -114,8 +116,8 @@ class Batch:
         declared = [each for each in self.rule.inputs if each.kind == "scalar"]
         self.scalars = [self.scalar(each.read(self.group)) for each in declared]
 
-    def gather_state(self, state: dict[Any, Any]) -> None:
-        """Raises KeyError if some state has yet to be created."""
+    def gather_state(self, state: dict[Any, Any], seed: _seeds.Seed) -> None:
+        """Raises KeyError if some state has yet to be created or converted."""
         states = [state[param] for param in self.owners]
         self.steps = [entry["step"] for entry in states]
         codes = _encoding.FINE_CODES if self.rule.fine_codes else _encoding.CODES
@@ -127,19 +129,41 @@ class Batch:
         if suffix and arrays:
             names = [name + _encoding.SCALES for name in self.rule.states]
             self.scales = [entry[name] for entry in states for name in names]
+        dtypes = [param.dtype for param in self.owners]
         if (low_bits := _encoding.low_bits_name(self.group)) is not None:
-            pairs = zip(self.owners, states, strict=True)
+            pairs = zip(dtypes, states, strict=True)
             self.masters = self._local(
-                [entry[low_bits] for param, entry in pairs if param.dtype in NARROW_DTYPES]
+                [entry[low_bits] for dtype, entry in pairs if dtype in NARROW_DTYPES]
             )
-        if _encoding.draws(self.group):
-            seed, sharded = int(self.group["rounding_seed"]), self.place.sharding is not None
+        if self._has_outdated_state(states, dtypes):
+            raise KeyError
+        rounded = _encoding.rounded_dtypes(self.group, set(dtypes))
+        self.needs_twin = _encoding.is_encoded(self.group) or torch.float16 in rounded
+        if rounded or self.needs_twin:
+            sharded = self.place.sharding is not None
             self.rounding_keys = [
-                _encoding.rounding_key(
-                    seed, self.first_number + index, _shards.first_position(param) if sharded else 0
+                _seeds.rounding_key(
+                    _seeds.stream_of(seed, index, self.first_number + index),
+                    _shards.first_position(param) if sharded else 0,
                 )
                 for index, param in zip(self.indices, self.owners, strict=True)
             ]
+
+    def _has_outdated_state(self, states: list[Any], dtypes: list[torch.dtype]) -> bool:
+        """Counts and dtypes first, which spares the usual step a look at every key."""
+        group, names = self.group, self.rule.states
+        used = len(states) * (1 + len(names)) + len(self.scales or []) + len(self.masters or [])
+        is_usual = sum([len(entry) for entry in states]) == used
+        if is_usual and not self.scales:
+            of_param = {dtype: _encoding.state_dtype(dtype, group) for dtype in set(dtypes)}
+            wanted = [of_param[dtype] for dtype in dtypes]
+            is_usual = all([[array.dtype for array in each] == wanted for each in self.states])
+        return not is_usual and any(
+            [
+                _encoding.is_outdated(entry, _encoding.arrays_of_rule(param, group, self.rule))
+                for param, entry in zip(self.owners, states, strict=True)
+            ]
+        )
 
     def part(self, rule: Rule, positions: list[int]) -> "Batch":
         """Some members of a gathered batch with one state, for a pass of another rule."""
@@ -164,7 +188,7 @@ class Batch:
         options = {
             "host_state": host_state,
             "scales": self.scales,
-            "stochastic_rounding": bool(self.group["stochastic_rounding"]),
+            "stochastic_rounding": _encoding.is_stochastic(self.group),
         }
         torch.ops.deepspeed._check_step_.default(gate, *inputs, *state, **options)
 

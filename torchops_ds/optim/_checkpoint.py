@@ -10,15 +10,16 @@ import torch
 
 from .. import _torch_internals as internals
 from .._checks import dtype_text, refuse, shape_text
-from .._rules import RULES
-from . import _encoding, _handover, _options, _scales, _shards
-from ._encoding import LOW_BITS, SCALES, codes_in, codes_names
+from . import _encoding, _handover, _options, _placeholders, _scales, _shards
+from ._encoding import LOW_BITS, MASTER, SCALES, codes_in, codes_names, is_stochastic
 from ._family import Family
-from ._values import FORMAT_VERSION, Group, normalized, storable
+from ._values import FORMAT_VERSION, Group, asked_for_nearest, had_extra_bits, storable
 
 State = dict[str, Any]
 
-_STATES_OF_ALL_RULES = {name for rule in RULES.values() for name in rule.states}
+_OPTIONAL_IN_TORCH = "momentum_buffer"
+"""Torch's SGD and Muon would start it anew beside our codes, without a word. So it is saved as an
+empty dict, on which their step fails, and which a distributed checkpoint does not see."""
 _LARGEST_COUNT = torch.finfo(torch.float32).max
 
 
@@ -36,40 +37,44 @@ def make_storable(optimizer: Any, saved: dict[str, Any]) -> None:
     """The first hook on torch's `state_dict`."""
     saved["param_groups"] = [*map(storable, saved["param_groups"])]
     may_be_cut = internals.is_within_a_distributed_checkpoint()
-    names = [name + SCALES for name in optimizer._family.states]
+    is_a_template = may_be_cut and internals.is_within_set_state_dict()
+    family = optimizer._family
     for packed, group in zip(saved["param_groups"], optimizer.param_groups, strict=True):
+        if is_a_template:  # torch hands on only the keys that it finds here
+            packed.setdefault("extra_weight_bits", 0)
         for key, param in zip(packed["params"], group["params"], strict=True):
             state = saved["state"].get(key, {})
-            found = [name for name in names if name in state]
-            if found and (may_be_cut or _shards.is_sharded(param)):
-                tables = {name: _scales.spread(state[name], param) for name in found}
-                saved["state"][key] = {**state, **tables}
-                optimizer._lent_scales.add(tables.values())
+            coded = [name for name in family.states if name + SCALES in state]
+            if not coded:
+                continue
+            saved["state"][key] = state = {**state}
+            if may_be_cut or _shards.is_sharded(param):
+                state.update(optimizer._lent_scales.lend(param, state, coded))
+            if _OPTIONAL_IN_TORCH in coded:
+                state[_OPTIONAL_IN_TORCH] = {}
 
 
-def read(
-    owner: str,
-    saved: Mapping[str, Any],
-    optimizer: torch.optim.Optimizer,
-    family: Family,
-    keep_options: bool,
-) -> Checkpoint:
+def read(owner: str, saved: Mapping[str, Any], optimizer: Any) -> Checkpoint:
     """Raises if it does not fit, and warns of what loading it would lose."""
     _check_outline(owner, saved, optimizer.param_groups)
+    family, keep_options = optimizer._family, optimizer._keep_options
     unclaimed = dict(saved["state"])
+    optimizer._lent_scales.expect_filled(owner, unclaimed.values())
     groups, states = [], []
     losses: list[_handover.Loss] = []
     pairs = zip(saved["param_groups"], optimizer.param_groups, strict=True)
     for number, (theirs, ours) in enumerate(pairs):
         theirs = family.translated(owner, f"state_dict['param_groups'][{number}]", theirs, ours)
-        ours = normalized(ours, optimizer.defaults)
-        group = normalized(_merged(theirs, ours, keep_options), optimizer.defaults)
+        ours = optimizer._normalized(ours)
+        group = optimizer._normalized(_merged(theirs, ours, keep_options))
         _options.check_group(owner, family, group, ours["params"], ranges=False)
         found = _group_states(owner, unclaimed, group, ours["params"], family)
         for param, state in found.items():
-            _drop_placeholders(owner, state, optimizer.state.get(param, {}), family)
+            _placeholders.drop(owner, state, optimizer.state.get(param, {}), family)
+            _placeholders.expect_filled(owner, state, optimizer.state.get(param, {}), theirs)
         if not keep_options:
             losses += _handover.losses(ours, group, found, family.states, theirs)
+        losses += _handover.states_that_start_anew(group, found, family)
         for param, state in found.items():
             _keep_given_master(state, optimizer.state.get(param, {}))
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
@@ -106,29 +111,22 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
 
 def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
     """The saved group, with the options that it lacks taken from ours."""
-    options = copy.deepcopy({key: value for key, value in theirs.items() if key != "params"})
+    left_out = ("params", *_options.OF_THE_WHOLE_OPTIMIZER)
+    options = copy.deepcopy({key: value for key, value in theirs.items() if key not in left_out})
     merged = {**ours, **options, "params": theirs["params"]}
-    # Format 1 has none, though torch may have merged ours into the saved group.
-    if theirs.get("format_version") == FORMAT_VERSION and theirs.get("extra_weight_bits") != 0:
-        merged.pop("extra_weight_bits", None)
+    if "format_version" in theirs:
+        # Torch may have merged our key into the saved group.
+        if not had_extra_bits(theirs):
+            merged["extra_weight_bits"] = 0
+        was_the_default = not (theirs.get("stochastic_rounding") or asked_for_nearest(theirs))
+        if was_the_default and theirs.get("stochastic_rounding") is not None:
+            merged["stochastic_rounding"] = None if is_stochastic(ours) else False
     for name in _handover.OPTIONS if keep_options else ():
-        merged.pop(name, None)
-        merged.update({name: ours[name]} if name in ours else {})
+        if name != "rounding_seed" or ours[name] is not None:
+            merged[name] = ours.get(name, 0)
+    if not merged.get("extra_weight_bits"):
+        merged.pop("extra_weight_bits", None)
     return merged
-
-
-def _drop_placeholders(owner: str, saved: State, live: State, family: Family) -> None:
-    """With `full_state_dict`, torch adds our own arrays to a checkpoint in another encoding."""
-    for encodings in [*((name, *codes_names(name)) for name in family.states), LOW_BITS]:
-        found = [name for name in encodings if name in saved]
-        if len(found) < 2:
-            continue
-        if internals.is_loading_a_broadcast():  # the other ranks have got nothing
-            expected = "this optimizer's encoding with broadcast_from_rank0 (convert without it)"
-            refuse(owner, "state_dict", expected, next(n for n in found if n not in live))
-        for name in found:
-            if name in live:
-                del saved[name]
 
 
 def _keep_given_master(saved: State, live: State) -> None:
@@ -154,10 +152,13 @@ def _group_states(
             # Torch's SGD may keep None for a state that has not begun.
             state = {k: v for k, v in state.items() if v is not None or k not in family.states}
             where = f"state_dict['state'][{key!r}]"
-            _check_state(owner, where, state, param, family)
-            states[param] = {**state, "step": float(state["step"])}
-            for name in state.keys() & _encoding.names_of(family.states):
-                states[param][name] = _shards.split_where_it_is(param, state[name])
+            if isinstance(state.get(_OPTIONAL_IN_TORCH), Mapping) and codes_in(
+                state, _OPTIONAL_IN_TORCH
+            ):
+                del state[_OPTIONAL_IN_TORCH]
+            _check_state(owner, where, state, family)
+            arrays = checked_arrays(owner, where, state, param, family)
+            states[param] = {**arrays, "step": float(state["step"])}
             for name in (each + SCALES for each in family.states if codes_in(state, each)):
                 states[param][name] = _scales.read(
                     owner, f"{where}[{name!r}]", state.get(name), param
@@ -176,21 +177,31 @@ def _group_states(
     return states
 
 
-def _check_state(owner: str, name: str, state: State, param: torch.Tensor, family: Family) -> None:
+def _check_state(owner: str, name: str, state: State, family: Family) -> None:
+    _placeholders.expect_no_gaps(owner, name, state, family)
     present = [_encoding.state_of(str(key)) for key, value in state.items() if value is not None]
     needed = family.states_to_load(present)
-    foreign = _STATES_OF_ALL_RULES - set(family.states)
+    foreign = _encoding.STATES_OF_ALL_RULES - set(family.states)
     if not {"step", *needed} <= set(present) or foreign & set(present):
         refuse(owner, name, f"the keys {['step', *(needed or family.states)]}", present)
     if not 0 <= float(state["step"]) <= _LARGEST_COUNT:
         refuse(owner, f"{name}['step']", "a finite number >= 0, in float32", float(state["step"]))
-    integers = {
-        key: _encoding.code_dtype(each) for each in family.states for key in codes_names(each)
-    }
-    integers.update({each: LOW_BITS[each] for each in _encoding.EXTRAS.values()})
-    for key in _encoding.names_of(family.states):
-        if key in state:
-            check_like(owner, f"{name}[{key!r}]", state[key], param, integers.get(key))
+
+
+def checked_arrays(
+    owner: str, name: str, state: State, param: torch.Tensor, family: Family
+) -> State:
+    """The state, with its arrays sharded like `param`. Raises unless they fit it."""
+    dtypes: dict[str, torch.dtype | None] = dict.fromkeys([*family.states, MASTER])
+    dtypes.update({each: LOW_BITS[each] for each in _encoding.EXTRAS.values()})
+    for each in family.states:
+        dtypes[own := _encoding.codes_name(each, family)] = _encoding.code_dtype(each)
+        if (found := codes_in(state, each)) not in (None, own):
+            refuse(owner, name, f"the key {own!r}", repr(found))
+    present = [key for key in dtypes if key in state]
+    for key in present:
+        check_like(owner, f"{name}[{key!r}]", state[key], param, dtypes[key])
+    return {**state, **{key: _shards.split_where_it_is(param, state[key]) for key in present}}
 
 
 def check_like(

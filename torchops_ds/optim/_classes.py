@@ -10,21 +10,20 @@ from .._rules import Rule
 from ..swap._arguments import PathArgument, encoded_path
 from ._driver import FusedOptimizer
 from ._family import Family
-from ._muon_family import MuonFamily
+from ._muon_class import FusedMuon
 from ._options import check_number, switch
-from ._values import Group
+from ._values import Group, Scalar
 
 __all__ = [
     "FusedAdagrad",
     "FusedAdam",
+    "FusedAdamW",
     "FusedLamb",
     "FusedLion",
     "FusedMuon",
     "FusedSGD",
     "SwappedAdam",
 ]
-
-Scalar = float | torch.Tensor
 
 
 class _AdamFamily(Family):
@@ -84,6 +83,45 @@ class FusedAdam(FusedOptimizer):
             mode = param_group.pop("adam_w_mode")
             param_group["decoupled_weight_decay"] = switch(self._name, "adam_w_mode", mode)
         super().add_param_group(param_group)
+
+
+class _AdamWFamily(_AdamFamily):
+    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
+        return {**theirs, "decoupled_weight_decay": True}  # as torch's class does on loading
+
+
+class FusedAdamW(FusedOptimizer):
+    """`torch.optim.AdamW`, with its arguments and defaults, on the kernels of `FusedAdam`.
+
+    As with torch's class, GradScaler unscales the gradients and skips steps unless `fused=True`.
+    `master_weights` and `max_grad_norm` imply that, as they do both in the kernel.
+
+    >>> p = torch.nn.Parameter(torch.ones(2))
+    >>> optimizer = FusedAdamW([p], lr=0.1)
+    >>> p.sum().backward()
+    >>> optimizer.step()
+    >>> p.detach()
+    tensor([0.8990, 0.8990])
+    """
+
+    _family = _AdamWFamily("adam", "amsgrad")
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        weight_decay: Scalar = 1e-2,
+        amsgrad: bool = False,
+        **options: Any,
+    ) -> None:
+        defaults: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+        # FusedAdam's keys, so that each loads the other's distributed checkpoints.
+        defaults.update(bias_correction=True, amsgrad=amsgrad, set_grad_none=True)
+        if options.get("fused") is None:
+            options["fused"] = bool(options.get("master_weights") or options.get("max_grad_norm"))
+        super().__init__(params, {**defaults, "decoupled_weight_decay": True}, **options)
 
 
 class SwappedAdam(FusedAdam):
@@ -283,54 +321,3 @@ class FusedAdagrad(FusedOptimizer):
         with self._lock:
             self._create_all_state()
             return super().state_dict()
-
-
-class FusedMuon(FusedOptimizer):
-    """Muon for the matrices of a model, and AdamW for the rest. For a matrix::
-
-        b = momentum * b + (1 - momentum) * g
-        x = momentum * b + (1 - momentum) * g if nesterov else b
-        x /= max(norm(x), eps)
-        ns_steps times: x = a1 * x + (a2 * x @ x.T + a3 * x @ x.T @ x @ x.T) @ x
-        p -= lr * (weight_decay * p + factor * x)
-
-    `a1` to `a3` are `ns_coefficients`, and `adjust_lr_fn` chooses the factor as in torch. A
-    convolution's kernel is a matrix with a row for each output channel. Tensors of fewer than 2
-    dimensions, and groups with `use_muon=False`, get AdamW with `betas` and `adam_eps`.
-
-    >>> p = torch.nn.Parameter(torch.ones(1, 2))
-    >>> optimizer = FusedMuon([p], lr=0.1, weight_decay=0)
-    >>> p.grad = torch.tensor([[3.0, -4.0]])
-    >>> optimizer.step()
-    >>> p.detach()
-    tensor([[0.9582, 1.0557]])
-    """
-
-    _family = MuonFamily()
-
-    def __init__(
-        self,
-        params: ParamsT,
-        lr: Scalar = 1e-3,
-        weight_decay: Scalar = 0.1,
-        momentum: Scalar = 0.95,
-        nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
-        eps: float = 1e-7,
-        ns_steps: int = 5,
-        adjust_lr_fn: str | None = None,
-        *,
-        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
-        adam_eps: Scalar = 1e-8,
-        **options: Any,
-    ) -> None:
-        defaults: Group = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
-        defaults.update(nesterov=nesterov, ns_coefficients=ns_coefficients, eps=eps)
-        defaults.update(ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)
-
-    def add_param_group(self, param_group: Group) -> None:
-        group = param_group if isinstance(param_group, dict) else {}
-        if "eps" in group and group.get("use_muon") is not None and not group["use_muon"]:
-            group.setdefault("adam_eps", group["eps"])  # there it can mean nothing else
-        super().add_param_group(param_group)

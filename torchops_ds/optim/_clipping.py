@@ -69,7 +69,8 @@ class NormGroup:
     @staticmethod
     def find(owner: str, group: Any) -> "NormGroup | None":
         """ZeroRedundancyOptimizer gives each rank's optimizer a part, and does not tell it."""
-        group = internals.group_of_enclosing_zero() if group is None else group
+        if group is None and (zero := internals.enclosing_zero()) is not None:
+            group = zero.process_group
         return None if group is None else NormGroup(owner, group)
 
     def combine(self, norm: torch.Tensor) -> torch.Tensor:

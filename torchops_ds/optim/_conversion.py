@@ -19,7 +19,7 @@ def shard_of(param: torch.Tensor, value: torch.Tensor) -> torch.Tensor:
     return _shards.local_grad(param, value.detach()) if sharded else value.detach()
 
 
-def _runs_of(tensor: torch.Tensor) -> Values:
+def runs_of(tensor: torch.Tensor) -> Values:
     if tensor.is_contiguous():
         return lambda run: tensor.view(-1)[run]
     return lambda run: tensor.take(torch.arange(run.start, run.stop, device=tensor.device))
@@ -32,13 +32,23 @@ def scales_in(source: Mapping[str, Any], name: str) -> Scales:
 
 def state_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
     if source.get(name) is not None:
-        return _runs_of(shard_of(param, source[name]))
+        return runs_of(shard_of(param, source[name]))
     found = codes_in(source, name)
     if found is None or name + SCALES not in source:
         return None
-    codes, scales = _runs_of(shard_of(param, source[found])), scales_in(source, name)
+    codes, scales = runs_of(shard_of(param, source[found])), scales_in(source, name)
     decode = encodings.decode_fine if found.endswith(FINE_CODES) else encodings.decode
     return lambda run: decode(codes(run), scales.of_elements(run).to(codes(run).device))
+
+
+def as_master(weight: torch.Tensor, extra: torch.Tensor) -> torch.Tensor:
+    """The whole weights, as floats that torch rounds to `weight` again.
+
+    Extra bits can stand for a tie, which torch might break the other way. Such a value moves by
+    float32's last place.
+    """
+    whole = encodings.join(weight, extra)
+    return torch.where(whole.bfloat16() == weight, whole, whole.nextafter(weight.float()))
 
 
 def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) -> Values | None:
@@ -46,22 +56,17 @@ def low_bit_values(source: Mapping[str, Any], name: str, param: torch.Tensor) ->
     other = next((each for each in LOW_BITS if each in source), None)
     if other is None or param.dtype != torch.bfloat16:
         return None
-    saved, weights = (
-        _runs_of(shard_of(param, source[other])),
-        _runs_of(_shards.local(_late_weights.weight_beside(source, param).detach())),
-    )
+    saved = runs_of(shard_of(param, source[other]))
+    weights = runs_of(_shards.local(_late_weights.weight_beside(source, param).detach()))
 
     def values(run: slice) -> torch.Tensor:
-        if other == MASTER:  # the model may be loaded later, with this weight
+        if name == MASTER:  # see _pending_masters.py
+            return as_master(weights(run), saved(run).to(weights(run).device))
+        # These do not look at the model, which may be loaded later.
+        if other == MASTER:
             whole = saved(run).float()
-            weight = whole.bfloat16()
-        else:
-            weight = weights(run)
-            whole = encodings.join(weight, saved(run).to(weight.device))
-        if name != MASTER:
-            return encodings.remainder(whole, weight, LOW_BITS[name])
-        # A tie that rounds to the other neighbour would pass for a stale master.
-        return torch.where(whole.bfloat16() == weight, whole, whole.nextafter(weight.float()))
+            return encodings.remainder(whole, whole.bfloat16(), LOW_BITS[name])
+        return encodings.resized(saved(run), LOW_BITS[name])
 
     return values
 
@@ -73,7 +78,8 @@ def _nearest_codes(
         return encodings.encode_fine(
             values, torch.tensor(encodings.HALFWAY_TWICE, device=values.device)
         )
-    return encodings.encode(encodings.coarsen(values, encodings.HALFWAY), dtype)
+    coarse = encodings.coarsen(values, encodings.HALFWAY)
+    return encodings.encode(coarse, dtype, encodings.HALFWAY_BELOW_RANGE)
 
 
 def fill(array: torch.Tensor, values: Values, scales: torch.Tensor | None, is_fine: bool) -> None:

@@ -7,7 +7,7 @@ import weakref
 from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch.optim.optimizer import ParamsT
@@ -25,6 +25,8 @@ from . import (
     _late_weights,
     _masters,
     _options,
+    _pending_masters,
+    _seeds,
     _shards,
     _states,
     _stored_step,
@@ -33,16 +35,17 @@ from . import (
 from ._clipping import NormGroup
 from ._graph_inputs import GraphInputs
 from ._in_backward import StepInBackward
+from ._lent_scales import LentScales
 from ._packed import Packer
 from ._reports import Reports
-from ._scales import LentScales
+from ._step_start import StepStart
 from ._stepper import Norm, Stepper, is_trained, lasting_tensors
 from ._values import Group
 
 Self = TypeVar("Self")
 
-# What a copy needs beside torch's three. None of it is in a checkpoint.
-_SETTINGS = ("_keep_options", internals.SCALES_IN_STEP)
+_MEANS_FALSE = "means_false"
+"""In a pickle without this key, `stochastic_rounding=False` is only what the default once was."""
 
 
 class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimizer):
@@ -56,8 +59,10 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
             parameter or one with a master or extra bits. int8 has a scale for each 128 elements.
         master_weights: keep and update a float32 copy of each 16-bit parameter.
         extra_weight_bits: 8 or 16 more bits beside each bfloat16 weight, in place of a master.
-        stochastic_rounding: round bfloat16 weights and state without bias.
-        rounding_seed: chooses the random bits of all rounding.
+        stochastic_rounding: None and True round 16-bit weights and state at random, so that no
+            update is too small to count. False rounds them to nearest.
+        rounding_seed: chooses the random bits of all rounding. None takes one from the weights at
+            the first step.
         keep_options: loading keeps the six options above, and converts the state.
         norm_group: a process group whose ranks step different parameters, as pipeline stages do.
             The clipping norm then spans them.
@@ -72,6 +77,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         differentiable: must be False.
     """
 
+    _settings: ClassVar[tuple[str, ...]] = ("_keep_options", internals.SCALES_IN_STEP)
+    """What a copy needs beside torch's three attributes. None of it is in a checkpoint."""
     _keep_options = False
     _close_file: Callable[[], Any] | None = None
 
@@ -85,8 +92,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         state_dtype: torch.dtype | str | None = None,
         master_weights: bool = False,
         extra_weight_bits: int = 0,
-        stochastic_rounding: bool = False,
-        rounding_seed: int = 0,
+        stochastic_rounding: bool | None = None,
+        rounding_seed: int | None = None,
         keep_options: bool = False,
         norm_group: Any = None,
         cpu_offload: bool = False,
@@ -98,6 +105,9 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         differentiable: bool = False,
     ) -> None:
         name = self._name
+        if rounding_seed is None and (zero := internals.enclosing_zero()) is not None:
+            # It overwrites our groups before each step, and saves its own in their place.
+            rounding_seed = _seeds.of_weights([p for g in zero.param_groups for p in g["params"]])
         defaults.update(maximize=maximize, max_grad_norm=max_grad_norm, state_dtype=state_dtype)
         defaults.update(master_weights=master_weights, stochastic_rounding=stochastic_rounding)
         defaults.update(rounding_seed=rounding_seed, format_version=_values.FORMAT_VERSION)
@@ -116,7 +126,10 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         self._keep_options = _options.switch(name, "keep_options", keep_options)
         self._norm_group = NormGroup.find(name, norm_group)
         self._begin(skipped=0)
+        self._given_for_all.update(cpu_offload=cpu_offload, swap_dir=swap_dir, buffer_bytes=budget)
+        self._given_for_all.update(keep_options=keep_options, norm_group=norm_group)
         super().__init__(params, defaults)
+        self._check_first_groups()
         if folder is not None:
             self._open_file(Path(os.fsdecode(folder)).absolute(), budget, offloads)
         elif offloads:
@@ -210,11 +223,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         super().add_param_group(param_group)
         try:
-            param_group.update(
-                _values.normalized(param_group, [*self.defaults, "extra_weight_bits"])
-            )
-            _options.check_group(self._name, self._family, param_group, param_group["params"])
-            _options.check_one_clipping_norm(self._name, self.param_groups)
+            param_group.update(self._normalized(param_group))
+            self._admit(param_group)
         except ValueError:
             self.param_groups.pop()
             raise
@@ -223,7 +233,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
 
     def state_dict(self) -> dict[str, Any]:
         """As torch's. Each group's `state_dtype` is a name, such as "bfloat16", or None."""
-        self._settle()
+        with self._lock:
+            self._settle()
         with self.register_state_dict_post_hook(_checkpoint.make_storable, prepend=True):
             return super().state_dict()
 
@@ -242,9 +253,7 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         for hook in before:
             saved = changed if (changed := hook(self, saved)) is not None else saved
         with self._lock, lasting_tensors():
-            self._install(
-                _checkpoint.read(self._name, saved, self, self._family, self._keep_options)
-            )
+            self._install(_checkpoint.read(self._name, saved, self))
         for hook in after:
             hook(self)
 
@@ -273,8 +282,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        settings = {name: getattr(self, name) for name in _SETTINGS}
-        settings["skipped"] = self._reports.skipped_so_far()
+        settings = {name: getattr(self, name) for name in self._settings}
+        settings.update({"skipped": self._reports.skipped_so_far(), _MEANS_FALSE: True})
         if _options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
             settings["_norm_group"] = self._norm_group
         if self._close_file is not None:
@@ -288,11 +297,13 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
             {
                 key: value
                 for key, value in state.items()
-                if key not in ("swap", "offload", "skipped")
+                if key not in ("swap", "offload", "skipped", _MEANS_FALSE)
             }
         )
         if "_locks" not in vars(self):  # a copy; loading comes here too
             self._begin(state.get("skipped", 0))
+            for options in [] if _MEANS_FALSE in state else [self.defaults, *self.param_groups]:
+                options["stochastic_rounding"] = options["stochastic_rounding"] or None
         if "swap" in state:
             self._open_file(*state["swap"])
         elif "offload" in state:
@@ -303,6 +314,8 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
     def _begin(self, skipped: int) -> None:
         self._locks, self._store, self._lent_scales = {}, Store(), LentScales()
         self._packer, self._graph_inputs = Packer(self._family), GraphInputs(self)
+        self._step_start = StepStart(self)
+        self._given_for_all: dict[str, Any] = {}
         self._reports = Reports(self._name, self._family.takes_sums, skipped)
         if self._family.exchanges_shards:
             self._issue_token()
@@ -310,9 +323,26 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
     def _issue_token(self) -> None:
         self._token, _ = _stored_step.links.issue(_stored_step.Link(weakref.proxy(self)))
 
+    def _normalized(self, group: Group) -> Group:
+        return _values.normalized(group, [*self.defaults, "betas", "extra_weight_bits"])
+
+    def _admit(self, group: Group) -> None:
+        """Raise unless the group that has just been added may stay."""
+        _options.take_out_those_of_the_whole(self._name, group, self._given_for_all)
+        _options.check_group(self._name, self._family, group, group["params"])
+        _options.check_one_clipping_norm(self._name, self.param_groups)
+
+    def _check_first_groups(self) -> None:
+        """What can be judged only when the constructor has added them all."""
+
+    def _wait_until_whole(self) -> None:
+        self._expect_whole()
+
     def _settle(self) -> None:
-        """Raise unless the state is whole, and belongs to the weights as they are."""
-        self._store.expect_whole()
+        """Make the state fit the options and the weights as they are, or raise."""
+        self._wait_until_whole()
+        _pending_masters.renew(self._pending_bits or {}, self.state)
+        self._convert_outdated_state()
 
     @lasting_tensors()
     def _offload(self, budget: int) -> None:
@@ -344,11 +374,12 @@ class FusedOptimizer(Stepper, internals.OptimizerProtocols, torch.optim.Optimize
         found = {param: state for states in checkpoint.states for param, state in states.items()}
         store = self._store.for_load(_states.arrays_in(found.values()), self.state)
         restored = _states.restore(store, self._family, checkpoint, self.state)
-        late = _late_weights.take_notes(restored)
+        late, bits = _late_weights.take_notes(restored), _pending_masters.take_bits(found, restored)
         state = defaultdict(dict, {**checkpoint.others, **restored})
         # In one assignment, so that Ctrl-C leaves the old state or the new.
         self.__setstate__({"state": state, "param_groups": checkpoint.groups, "_store": store})
         _late_weights.deliver(late)
-        self._lent_scales = LentScales()
-        self._late = late  # for a model that is loaded after this
+        self._lent_scales.note_a_load()
+        # For a model that is loaded after this.
+        self._late, self._pending_bits = late, bits
         self._tidy()

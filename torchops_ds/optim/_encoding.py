@@ -1,15 +1,18 @@
 """Which arrays hold a parameter's state, and in which dtypes. Any rule's states will do."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
 
+from .. import _torch_internals as internals
 from .._checks import FLOAT_DTYPES, NARROW_DTYPES, dtype_text, refuse
-from .._rules import NEVER_NEGATIVE
+from .._rules import NEVER_NEGATIVE, RULES, Rule
 from ..portable.encodings import EXTRA_DTYPES
 from ._family import Family
 from ._values import Group, named_dtype
+
+STATES_OF_ALL_RULES = {name for rule in RULES.values() for name in rule.states}
 
 MASTER = "master_param"
 EXTRAS = {bits: f"extra_{bits}_bits" for bits in EXTRA_DTYPES}
@@ -28,8 +31,23 @@ def is_encoded(group: Group) -> bool:
     return has_codes(group) or bool(group.get("extra_weight_bits"))
 
 
-def draws(group: Group) -> bool:
-    return group["stochastic_rounding"] or is_encoded(group)
+def is_stochastic(group: Group) -> bool:
+    """Whether 16-bit floats are rounded at random. Only False asks for the nearest."""
+    return group["stochastic_rounding"] is None or bool(group["stochastic_rounding"])
+
+
+def rounded_dtypes(group: Group, param_dtypes: Collection[torch.dtype]) -> list[torch.dtype]:
+    """The 16-bit dtypes that weights and state are rounded to at random."""
+    if not is_stochastic(group):
+        return []
+    stored = [state_dtype(dtype, group) for dtype in param_dtypes]
+    stored += [] if low_bits_name(group) else list(param_dtypes)
+    return [dtype for dtype in NARROW_DTYPES if dtype in stored]
+
+
+def draws(group: Group, param_dtypes: Collection[torch.dtype]) -> bool:
+    """Whether a step needs random bits."""
+    return is_encoded(group) or bool(rounded_dtypes(group, param_dtypes))
 
 
 def low_bits_name(group: Group) -> str | None:
@@ -41,12 +59,12 @@ def low_bits_of(param: torch.Tensor, group: Group) -> str | None:
     return low_bits_name(group) if param.dtype in NARROW_DTYPES else None
 
 
-def state_dtype(param: torch.Tensor, group: Group) -> torch.dtype:
+def state_dtype(param_dtype: torch.dtype, group: Group) -> torch.dtype:
     if group["state_dtype"] is not None:
         return named_dtype(group["state_dtype"])
     # A float16 variance underflows, and the step then explodes.
-    wide = param.dtype == torch.float16 or low_bits_of(param, group)
-    return torch.float32 if wide else param.dtype
+    wide = param_dtype == torch.float16 or (param_dtype == torch.bfloat16 and low_bits_name(group))
+    return torch.float32 if wide else param_dtype
 
 
 def code_dtype(state: str) -> torch.dtype:
@@ -57,17 +75,30 @@ def arrays(
     param: torch.Tensor, group: Group, family: Family, states: Iterable[str] | None = None
 ) -> dict[str, torch.dtype]:
     """Those of the parameter's shape, by default for its rule. Codes also have scales."""
-    states = family.rule_of(group, param).states if states is None else states
+    if states is None:
+        return arrays_of_rule(param, group, family.rule_of(group, param))
+    return _arrays(param, group, {state: family.has_fine_codes(state) for state in states})
+
+
+def arrays_of_rule(param: torch.Tensor, group: Group, rule: Rule) -> dict[str, torch.dtype]:
+    return _arrays(param, group, dict.fromkeys(rule.states, rule.fine_codes))
+
+
+def _arrays(param: torch.Tensor, group: Group, is_fine: dict[str, bool]) -> dict[str, torch.dtype]:
     if has_codes(group):
         dtypes = {
-            state + (FINE_CODES if family.has_fine_codes(state) else CODES): code_dtype(state)
-            for state in states
+            state + (FINE_CODES if fine else CODES): code_dtype(state)
+            for state, fine in is_fine.items()
         }
     else:
-        dtypes = dict.fromkeys(states, state_dtype(param, group))
+        dtypes = dict.fromkeys(is_fine, state_dtype(param.dtype, group))
     if name := low_bits_of(param, group):
         dtypes[name] = LOW_BITS[name]
     return dtypes
+
+
+def codes_name(state: str, family: Family) -> str:
+    return state + (FINE_CODES if family.has_fine_codes(state) else CODES)
 
 
 def codes_names(state: str) -> tuple[str, str]:
@@ -101,6 +132,27 @@ def replaced_by(name: str) -> list[str]:
     return [*others, name + SCALES] if name == state else others
 
 
+def drop_replaced(entries: dict[str, Any], states: Iterable[str]) -> None:
+    """Where one thing stands in two encodings, the user has assigned the later, and that stays."""
+    for rivals in [*((state, *codes_names(state)) for state in states), LOW_BITS]:
+        found = [name for name in entries if name in rivals]
+        for name in replaced_by(found[-1]) if len(found) > 1 else ():
+            entries.pop(name, None)
+
+
+def is_outdated(entries: Mapping[str, Any], wanted: Mapping[str, torch.dtype]) -> bool:
+    """Whether something stands there in another encoding than that of the `wanted` arrays."""
+    rivals = [*LOW_BITS, *[other for name in wanted for other in replaced_by(name)]]
+    return any([name in entries and name not in wanted for name in rivals]) or any(
+        [has_other_float_dtype(entries.get(name), name, dtype) for name, dtype in wanted.items()]
+    )
+
+
+def has_other_float_dtype(array: Any, name: str, dtype: torch.dtype) -> bool:
+    is_float_state = dtype.is_floating_point and name != MASTER and torch.is_tensor(array)
+    return is_float_state and array.is_floating_point() and array.dtype != dtype
+
+
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
     """What the arrays are laid out like beside codes. It need not have the values."""
     return tensor if tensor.is_contiguous() else tensor.new_empty(()).expand(tensor.shape)
@@ -118,11 +170,9 @@ def check_group(owner: str, group: Group) -> None:
         refuse(owner, "extra_weight_bits", "0, 8 or 16", repr(bits))
     if bits and group["master_weights"]:
         refuse(owner, "extra_weight_bits", "0 with master_weights (they take its place)", bits)
-    if stochastic and dtype == torch.float16:
-        refuse(owner, "state_dtype", "bfloat16 or float32 with stochastic_rounding", "float16")
-    if stochastic and low_bits_name(group) and dtype not in (torch.bfloat16, torch.int8):
+    if stochastic and low_bits_name(group) and dtype not in (*NARROW_DTYPES, torch.int8):
         option = "extra_weight_bits" if bits else "master_weights"
-        expected = f"False with {option}, unless state_dtype is bfloat16 (nothing to round)"
+        expected = f"None with {option}, unless state_dtype has 16 bits (nothing to round)"
         refuse(owner, "stochastic_rounding", expected, True)
 
 
@@ -136,15 +186,9 @@ def check_param(owner: str, group: Group, name: str, param: torch.Tensor) -> Non
         )
     if group.get("extra_weight_bits") and param.dtype == torch.float16:
         refuse(owner, name, "bfloat16 with extra_weight_bits (or use master_weights)", got)
-    if (
-        group["stochastic_rounding"]
-        and param.dtype == torch.float16
-        and not group["master_weights"]
-    ):
-        refuse(owner, name, "bfloat16 or float32 with stochastic_rounding", got)
-
-
-def rounding_key(seed: int, param_number: int, first_position: int = 0) -> int:
-    """Checkpoints resume on this formula, so it is frozen."""
-    stream = (seed * 1_000_003 + param_number) % 2**31
-    return stream * 2**32 + first_position % 2**32
+    if is_encoded(group) and internals.is_flattened_by_fsdp1(param):
+        expected = (
+            "a whole tensor or a DTensor (use fully_shard), as FullyShardedDataParallel can "
+            "neither save nor load 8-bit state or extra bits"
+        )
+        refuse(owner, name, expected, "one of its parameters")

@@ -8,7 +8,8 @@ import torch
 
 from .._checks import dtype_text
 from . import _encoding
-from ._values import FORMAT_WITH_EXTRA_BITS, Group
+from ._family import Family
+from ._values import Group, had_extra_bits
 
 OPTIONS = (
     "master_weights",
@@ -34,6 +35,10 @@ _NO_PLACE = (
     "the checkpoint has {} for parameters that are not of 16 bits here, and they are dropped. To "
     "keep their bits, give the model the saved run's fp32_state_dict()."
 )
+_STARTS_ANEW = (
+    "the checkpoint has no {} for parameters that have taken steps, though its options call for "
+    "that state. It starts anew."
+)
 UNCLAIMED = "no group lists the keys {}, so the moments under them go to no parameter."
 
 
@@ -49,12 +54,13 @@ def losses(
     state_names: Sequence[str],
     as_saved: Group,
 ) -> Iterator[Loss]:
-    for name in ("master_weights", "stochastic_rounding"):
-        if ours[name] and not loaded[name]:
-            yield Loss(_TURNED_OFF, f"{name}=True")
+    if ours["master_weights"] and not loaded["master_weights"]:
+        yield Loss(_TURNED_OFF, "master_weights=True")
+    if ours["stochastic_rounding"] and not _encoding.is_stochastic(loaded):
+        yield Loss(_TURNED_OFF, "stochastic_rounding=True")
     if ours.get("extra_weight_bits") not in (None, 0, loaded.get("extra_weight_bits")):
         yield Loss(_TURNED_OFF, f"extra_weight_bits={ours['extra_weight_bits']}")
-    if loaded["format_version"] == FORMAT_WITH_EXTRA_BITS and not loaded.get("extra_weight_bits"):
+    if had_extra_bits(loaded) and not loaded.get("extra_weight_bits"):
         yield Loss(_INCOMPLETE, "extra bits")
     if ours["state_dtype"] not in (None, loaded["state_dtype"]):
         yield Loss(_TURNED_OFF, f"state_dtype={ours['state_dtype']}")
@@ -70,11 +76,20 @@ def losses(
             yield Loss(_INCOMPLETE, subject)
         if low_bits and not with_master and low_bits in state:
             yield Loss(_NO_PLACE, subject)
-        dtype = _encoding.state_dtype(param, loaded)
+        dtype = _encoding.state_dtype(param.dtype, loaded)
         found = [state[name].dtype for name in state_names if name in state]
         demanded = with_master or as_saved.get("state_dtype") is not None
         if demanded and any(torch.promote_types(dtype, each) != each for each in found):
             yield Loss(_INCOMPLETE, f"moments in {dtype_text(dtype)}")
+
+
+def states_that_start_anew(
+    group: Group, states: Mapping[torch.Tensor, Mapping[str, Any]], family: Family
+) -> Iterator[Loss]:
+    for param, state in states.items():
+        for name in family.rule_of(group, param).states if state["step"] else ():
+            if name not in state and not _encoding.codes_in(state, name):
+                yield Loss(_STARTS_ANEW, name)
 
 
 def messages(owner: str, found: Sequence[Loss]) -> Iterator[str]:

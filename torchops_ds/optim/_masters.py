@@ -7,8 +7,10 @@ import torch
 
 from .._checks import NARROW_DTYPES, dtype_text, refuse
 from ..portable import encodings
-from . import _encoding, _shards
+from ..swap._memory import row_major_blocks
+from . import _conversion, _encoding, _shards
 from ._checkpoint import State, check_like
+from ._scales import RUN
 from ._values import Group
 
 
@@ -57,26 +59,45 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
     value = _shards.split_like(param, value.detach())
     if _shards.is_sharded(param):
         value = _shards.local_grad(param, value)
-    if _encoding.MASTER in state:
-        value = _shards.local(state[_encoding.MASTER]).copy_(value)
-    elif name := next((name for name in _encoding.LOW_BITS if name in state), None):
-        extra = _shards.local(state[name])
-        value, bits = encodings.split(value.float(), extra.dtype, 128 * (extra.dtype == torch.int8))
-        extra.copy_(bits)
-    _shards.local(param).copy_(value)
+    weight, low_bits = _shards.local(param), _low_bits_in(state)
+    for block in row_major_blocks(weight.shape, RUN):
+        weight[block] = value[block] if low_bits is None else _keep(value[block], low_bits[block])
     torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
 
 
-def _widened(weight: torch.Tensor, master: torch.Tensor | None) -> torch.Tensor:
-    narrow = _shards.local(weight.detach())
-    wide = narrow.float()
-    if master is not None:
-        master = _shards.local(master).to(narrow.device)
-        if master.is_floating_point():  # Note [Stale masters] in csrc/ops/common/element.h
-            torch.where(master.to(narrow.dtype) == narrow, master, wide, out=wide)
-        else:
-            wide = encodings.join(narrow, master)
-    return _shards.spread_like(weight, wide)
+def _low_bits_in(state: State) -> torch.Tensor | None:
+    return next((_shards.local(state[name]) for name in _encoding.LOW_BITS if name in state), None)
+
+
+def _keep(values: torch.Tensor, low_bits: torch.Tensor) -> torch.Tensor:
+    """Writes the masters or extra bits of these values, and returns what goes to the weights."""
+    if low_bits.is_floating_point():
+        return low_bits.copy_(values)
+    whole = values.float()
+    if low_bits.dtype == torch.int16:  # to stay exact, a tie must go away from 0
+        weight, extra = encodings.split(whole, torch.int16)
+    else:
+        weight = whole.bfloat16()
+        extra = encodings.remainder(whole, weight, torch.int8)
+    low_bits.copy_(extra)
+    return weight
+
+
+def _whole(weight: torch.Tensor, low_bits: torch.Tensor) -> torch.Tensor:
+    if low_bits.is_floating_point():  # Note [Stale masters] in csrc/ops/common/element.h
+        return torch.where(low_bits.to(weight.dtype) == weight, low_bits, weight.float())
+    if low_bits.dtype == torch.int16:
+        return encodings.join(weight, low_bits)
+    return _conversion.as_master(weight, low_bits)
+
+
+def _widened(param: torch.Tensor, low_bits: torch.Tensor | None) -> torch.Tensor:
+    weight = _shards.local(param.detach())
+    wide = weight.float()
+    if low_bits is not None:
+        for block in row_major_blocks(weight.shape, RUN):
+            wide[block] = _whole(weight[block], low_bits[block].to(weight.device))
+    return _shards.spread_like(param.detach(), wide)
 
 
 def float32_entries(
@@ -91,7 +112,6 @@ def float32_entries(
         if not isinstance(value, torch.Tensor):
             continue
         if value not in done and value.dtype in NARROW_DTYPES:
-            low_bits = _encoding.low_bits_of(value, groups[value]) if value in groups else None
-            done[value] = _widened(value, states.get(value, {}).get(low_bits or ""))
+            done[value] = _widened(value, _low_bits_in(states.get(value, {})))
         entries[name] = done.setdefault(value, value.detach())
     return entries

@@ -1,6 +1,7 @@
 """Which of FusedMuon's parameters get Muon, and which AdamW."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from typing import Any
 
 import torch
 
@@ -11,6 +12,19 @@ from .._rules import Input, Rule
 from ._family import Family
 from ._options import switch
 from ._values import Group
+
+
+def wants_muon(group: Group) -> bool:
+    """For its matrices."""
+    wanted = group.get("use_muon")
+    return wanted is None or bool(wanted)
+
+
+class _FirstBeta(Input):
+    """A scheduler that cycles Muon's momentum, and so sets `max_momentum`, cycles AdamW's too."""
+
+    def read(self, group: Mapping[str, Any]) -> Any:
+        return group["momentum"] if "max_momentum" in group else group["betas"][0]
 
 
 class MuonFamily(Family):
@@ -26,13 +40,14 @@ class MuonFamily(Family):
 
     @staticmethod
     def _of_adamw(declared: Input) -> Input:
+        if declared.name == "beta1":
+            return _FirstBeta(*declared)
         if declared.name == "eps":
             return declared._replace(key="adam_eps", label="adam_eps")
         return declared._replace(key="") if declared.kind == "flag" else declared
 
     def rule_of(self, group: Group, param: torch.Tensor) -> Rule:
-        wanted = group.get("use_muon")
-        return self.rules[1] if (wanted is None or wanted) and param.dim() >= 2 else self.rules[0]
+        return self.rules[1] if wants_muon(group) and param.dim() >= 2 else self.rules[0]
 
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         if "adam_eps" in theirs or "lr" not in theirs:  # ours, or one without options

@@ -7,6 +7,7 @@ where the parameters are.
 import itertools
 from collections.abc import Sequence
 
+from .._muon import unfinished
 from .._muon.exchange import orthogonalize_shards_
 from .._muon.iteration import Iteration
 from .._muon.op import FIRST_PASS, LAST_PASS, RULE
@@ -22,12 +23,16 @@ def go_apart(store: Store, batch: Batch) -> bool:
 
 
 def run(store: Store, batches: Sequence[Batch], controls: Controls) -> None:
+    # A store on the host knows by itself whether a step has begun.
+    counts = [] if store.on_host else [count for batch in batches for count in batch.steps]
     for place, here in by_place([batch.place for batch in batches], batches):
         members = [(batch, i) for batch in here for i in range(len(batch.owners))]
         ranks = 1 if place.sharding is None else place.sharding.ranks()
         for chosen in rounds([batch.owners[i] for batch, i in members], ranks):
             shares = itertools.groupby((members[index] for index in chosen), lambda each: each[0])
-            _run_round(store, [(batch, [i for _, i in share]) for batch, share in shares], controls)
+            parts = [(batch, [i for _, i in share]) for batch, share in shares]
+            with unfinished.marking_on_failure(counts):
+                _run_round(store, parts, controls)
 
 
 def _run_round(store: Store, shares: list[tuple[Batch, list[int]]], controls: Controls) -> None:

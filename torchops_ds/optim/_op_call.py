@@ -27,7 +27,7 @@ class OpCall:
     def __init__(
         self, store: Store, op: Any, batch: Batch, controls: Controls, *sums: torch.Tensor
     ) -> None:
-        self._is_twin = _encoding.is_encoded(batch.group)
+        self._is_twin = batch.needs_twin
         op = TWINS[op] if self._is_twin else op
         self._op, self._batch, self._sums = getattr(torch.ops.deepspeed, op).default, batch, sums
         self.needs_whole_members = batch.rule.measure_op is not None
@@ -37,7 +37,7 @@ class OpCall:
         self._options = controls_on(device, controls)
         self._options["maximize"] = bool(batch.group["maximize"])
         if self._is_twin:
-            self._options["stochastic_rounding"] = bool(batch.group["stochastic_rounding"])
+            self._options["stochastic_rounding"] = _encoding.is_stochastic(batch.group)
         for declared in batch.rule.inputs:
             if declared.kind != "scalar":
                 self._options[declared.name] = _AS_OPS_TAKE[declared.kind](

@@ -1,17 +1,20 @@
 """The options in `param_groups`, and which values they take."""
 
-from collections.abc import Sequence
+import os
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
 from .. import _checks as checks
 from .._checks import dtype_text, number_text, refuse
-from . import _encoding, _shards
+from . import _encoding, _seeds, _shards
 from ._family import Family
-from ._values import FORMAT_WITH_EXTRA_BITS, Group, plain
+from ._values import NEWEST_FORMAT, Group, plain
 
-_SWITCHES = ("set_grad_none", "maximize", "master_weights", "stochastic_rounding")
+_SWITCHES = ("set_grad_none", "maximize", "master_weights")
+
+OF_THE_WHOLE_OPTIMIZER = ("cpu_offload", "swap_dir", "buffer_bytes", "keep_options", "norm_group")
 
 
 def max_grad_norm(group: Group) -> float:
@@ -64,8 +67,9 @@ def check_hyperparameters(owner: str, family: Family, group: Group, ranges: bool
     A schedule that has run out may leave any number behind. That is an error in a step, but not in
     a checkpoint, which is checked without `ranges`.
     """
-    if not isinstance(seed := group["rounding_seed"], int) and not isinstance(plain(seed), int):
-        refuse(owner, "rounding_seed", "an int", repr(seed))
+    _seeds.check(owner, group["rounding_seed"])
+    if group["stochastic_rounding"] is not None:
+        switch(owner, "stochastic_rounding", group["stochastic_rounding"])
     check_number(
         owner, "max_grad_norm", max_grad_norm(group), checks.BOUND if ranges else checks.ANY
     )
@@ -84,6 +88,21 @@ def check_hyperparameters(owner: str, family: Family, group: Group, ranges: bool
                 refuse(owner, declared.label, expected, number_text(value))
 
 
+def _comparable(value: Any) -> Any:
+    return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value
+
+
+def take_out_those_of_the_whole(owner: str, group: Group, given: Mapping[str, Any]) -> None:
+    """A group may only repeat what the constructor was `given`, as ZeroRedundancyOptimizer's do."""
+    found = [name for name in OF_THE_WHOLE_OPTIMIZER if name in group]
+    for name in found:
+        if name not in given or _comparable(group[name]) != _comparable(given[name]):
+            expected = "an argument of the constructor, as it holds for all groups"
+            refuse(owner, name, expected, f"a key of one group, with {group[name]!r}")
+    for name in found:
+        del group[name]
+
+
 def check_one_clipping_norm(owner: str, groups: Sequence[Group]) -> None:
     first = max_grad_norm(groups[0])
     for group in groups:
@@ -96,8 +115,8 @@ def check_group(
     owner: str, family: Family, group: Group, params: Sequence[torch.Tensor], ranges: bool = True
 ) -> None:
     """A normalized group, from the constructor or from a checkpoint."""
-    if group["format_version"] > FORMAT_WITH_EXTRA_BITS:
-        expected = f"at most {FORMAT_WITH_EXTRA_BITS} (upgrade torchops_ds to load this)"
+    if group["format_version"] > NEWEST_FORMAT:
+        expected = f"at most {NEWEST_FORMAT} (upgrade torchops_ds to load this)"
         refuse(owner, "format_version", expected, group["format_version"])
     for name in (*_SWITCHES, *(each.key for each in family.inputs if each.kind == "flag")):
         switch(owner, name, group.get(name, False))

@@ -19,7 +19,7 @@ _gatherer = functools.cache(_C.Gatherer)
 
 
 class LacksState(Exception):
-    """A parameter has a gradient, and not yet all of its state."""
+    """A parameter has a gradient, and not yet all of its state in the right encoding."""
 
 
 class PackedCall(NamedTuple):

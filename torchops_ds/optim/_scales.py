@@ -5,7 +5,7 @@ world size. A checkpoint that may be cut anew spreads them over the parameter's 
 """
 
 import math
-from collections.abc import Iterable, Iterator
+from collections.abc import Iterator
 from typing import Any, NamedTuple
 
 import torch
@@ -15,12 +15,15 @@ from .._checks import dtype_text, refuse, shape_text
 from ..portable.encodings import BLOCK, block_count, for_each_element
 from . import _shards
 
-_RUN = 512 * BLOCK
+RUN = 512 * BLOCK
+"""Whole blocks, and so few elements that temporaries of their size do not count."""
+
+STALE = 255
+"""No scale is this large. See _lent_scales.py."""
 
 
 def runs(numel: int) -> Iterator[slice]:
-    """Whole blocks, and so few that temporaries of their size do not count."""
-    return (slice(first, min(first + _RUN, numel)) for first in range(0, numel, _RUN))
+    return (slice(first, min(first + RUN, numel)) for first in range(0, numel, RUN))
 
 
 def _shape_by_rows(shape: torch.Size) -> tuple[int, int] | None:
@@ -47,25 +50,6 @@ def spread(scales: torch.Tensor, param: torch.Tensor) -> torch.Tensor:
         [(starts % BLOCK).to(torch.uint8), scales[blocks.clamp_(max=len(scales) - 1)]], 1
     )
     return internals.dtensor_like(param, table, whole_shape) if _shards.is_sharded(param) else table
-
-
-class LentScales:
-    """Spread scales are copies beside the live codes. A load into both must be handed back."""
-
-    def __init__(self) -> None:
-        self._versions: list[tuple[torch.Tensor, int]] = []
-
-    def add(self, tables: Iterable[torch.Tensor]) -> None:
-        tracked = (table for table in map(_shards.local, tables) if not table.is_inference())
-        self._versions += [(table, internals.version(table)) for table in tracked]
-
-    def expect_unwritten(self, owner: str) -> None:
-        if any(internals.version(table) != version for table, version in self._versions):
-            raise RuntimeError(
-                f"{owner}: a checkpoint was read into its 8-bit state, but the scales have not "
-                "arrived. After dcp.load, call set_state_dict or load_state_dict."
-            )
-        self._versions = []
 
 
 class Scales(NamedTuple):
@@ -112,6 +96,10 @@ def read(owner: str, name: str, saved: Any, param: Any) -> Scales:
         if isinstance(saved, torch.Tensor):
             got = f"{dtype_text(saved.dtype)} of shape {shape_text(saved.shape)}"
         refuse(owner, name, f"uint8 of shape {expected}", got)
+
+    if _shards.local(saved).numel() and _shards.local(saved).max() == STALE:
+        expected = "the scales of its codes (save or copy a state dict before the next step)"
+        refuse(owner, name, expected, "those of an earlier step")
 
     if _shards.is_sharded(saved) and saved.placements != getattr(param, "placements", None):
         saved = saved.full_tensor()

@@ -7,13 +7,24 @@ import torch
 
 from .._stores.memory import HOST, Need, Store
 from ..portable.encodings import block_count
-from . import _conversion, _encoding, _shards
-from ._checkpoint import Checkpoint, State
-from ._encoding import CODES, FINE_CODES, LOW_BITS, MASTER, SCALES, codes_in
+from . import _conversion, _encoding, _random_start, _seeds, _shards
+from ._batch import first_numbers
+from ._checkpoint import Checkpoint, State, checked_arrays
+from ._encoding import CODES, EXTRAS, FINE_CODES, LOW_BITS, MASTER, SCALES, codes_in
 from ._family import Family
 from ._values import Group
 
-Member = tuple[torch.Tensor, Group]
+
+class Member(NamedTuple):
+    param: torch.Tensor
+    group: Group
+    stream: int
+    """Of its random bits."""
+
+
+def member_of(group: Group, index: int, first_number: int) -> Member:
+    stream = _seeds.stream_of(group["rounding_seed"], index, first_number + index)
+    return Member(group["params"][index], group, stream)
 
 
 class _Order(NamedTuple):
@@ -64,14 +75,16 @@ def _orders(
     state: State, name: str, member: Member, dtype: torch.dtype, source: State, first: float
 ) -> list[_Order]:
     """For the array `name`, with what `source` has of it in any encoding, or else `first`."""
-    param, group = member
+    param, group, stream = member
     order = _Order(state, name, param, dtype, source.get(name), _encoding.has_codes(group))
     value, own_name = order.value, _encoding.state_of(name)
     if name in LOW_BITS:
         if value is None:
-            value = _conversion.low_bit_values(source, name, param) or (
-                param if name == MASTER else 0
-            )
+            value = _conversion.low_bit_values(source, name, param)
+        if value is None and name == EXTRAS[8]:
+            value = _random_start.extra_bits(param, stream)
+        elif value is None:
+            value = param if name == MASTER else 0
         return [order._replace(value=value)]
     if name == own_name:
         if value is None:
@@ -91,31 +104,41 @@ def _orders(
     ]
 
 
-def complete(store: Store, family: Family, members: Iterable[Member], states: Any) -> None:
+def complete(
+    owner: str, store: Store, family: Family, members: Iterable[Member], states: Any
+) -> None:
     """Give each parameter the state that it lacks. What it has in another encoding is converted."""
-    orders, outdated = [], []
-    for param, group in members:
+    orders, unused = [], []
+    for member in members:
+        param, group, _ = member
         state, names = states[param], family.rule_of(group, param).states
+        _encoding.drop_replaced(state, family.states)
         arrays = _encoding.arrays(param, group, family, names)
         begins = any(state.get(name) is None and not codes_in(state, name) for name in names)
         if begins:  # another rule's would not fit the new count
-            outdated += [(state, name) for name in family.states if name not in names]
+            others = [name for name in family.states if name not in names]
+            unused += [(state, n) for name in others for n in (name, *_encoding.replaced_by(name))]
+        unused += [(state, name) for name in LOW_BITS if name not in arrays]
         if "step" not in state or (begins and not family.has_counts):
             taken = bool(names) and not begins and not family.has_counts
             orders.append(_Order(state, "step", param, torch.float32, float(taken)))
-        for name, dtype in arrays.items():
-            lacks_scales = name.endswith(CODES) and _encoding.scales_name(name) not in state
-            if state.get(name) is None or lacks_scales:
-                orders += _orders(
-                    state, name, (param, group), dtype, state, family.first_value(group)
-                )
+        if lacking := {n: dtype for n, dtype in arrays.items() if _lacks(state, n, dtype)}:
+            given = {name: value for name, value in state.items() if value is not None}
+            source = checked_arrays(owner, "state", given, param, family)
+            for name, dtype in lacking.items():
+                orders += _orders(state, name, member, dtype, source, family.first_value(group))
     _deliver(store, orders)
-    for order in orders:
-        for other in _encoding.replaced_by(order.name):
-            order.state.pop(other, None)
-    for state, name in outdated:
-        for each in (name, *_encoding.replaced_by(name)):
-            state.pop(each, None)
+    unused += [
+        (order.state, name) for order in orders for name in _encoding.replaced_by(order.name)
+    ]
+    for state, name in unused:
+        state.pop(name, None)
+
+
+def _lacks(state: State, name: str, dtype: torch.dtype) -> bool:
+    if name.endswith(CODES) and _encoding.scales_name(name) not in state:
+        return True
+    return state.get(name) is None or _encoding.has_other_float_dtype(state[name], name, dtype)
 
 
 def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: Any) -> bool:
@@ -146,8 +169,12 @@ def adopt(store: Store, family: Family, params: Iterable[torch.Tensor], states: 
 def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> dict[Any, State]:
     """Copies of the checkpoint's states, each in the encoding that its group calls for."""
     restored, orders = {}, []
-    for group, states in zip(checkpoint.groups, checkpoint.states, strict=True):
-        for param, saved in states.items():
+    firsts = first_numbers(checkpoint.groups)
+    for group, states, first in zip(checkpoint.groups, checkpoint.states, firsts, strict=False):
+        for index, param in enumerate(group["params"]):
+            if (saved := states.get(param)) is None:
+                continue
+            member = member_of(group, index, first)
             names = [name for name in family.states if name in saved or codes_in(saved, name)]
             arrays = _encoding.arrays(param, group, family, names)
             state = restored[param] = {"step": None, **arrays, **saved}
@@ -157,7 +184,7 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
             own = [
                 order
                 for name, dtype in arrays.items()
-                for order in _orders(state, name, (param, group), dtype, saved, 0.0)
+                for order in _orders(state, name, member, dtype, saved, 0.0)
             ]
             now = live.get(param, {})
             new = [order for order in own if not _is_live(store, order, now.get(order.name))]

@@ -10,15 +10,27 @@ import torch
 
 from .. import _torch_internals as internals
 from .._stores.memory import HOST
-from . import _batch, _encoding, _late_weights, _options, _packed, _reports, _states, _stored_step
+from . import (
+    _batch,
+    _encoding,
+    _late_weights,
+    _options,
+    _packed,
+    _pending_masters,
+    _reports,
+    _seeds,
+    _states,
+    _stored_step,
+)
 from ._batch import Batch
 from ._clipping import NormGroup, given_norm, global_grad_norm
 from ._family import Family
 from ._graph_inputs import GraphInputs
+from ._lent_scales import LentScales
 from ._op_call import Controls, OpCall
 from ._packed import LacksState, PackedCall, Packer
 from ._reports import Reports
-from ._scales import LentScales
+from ._step_start import StepStart
 from ._update import Outcome, update
 from ._values import Group
 
@@ -49,10 +61,12 @@ class Stepper:
     """Stands for the optimizer in a step that is out of a graph's sight."""
     _packer: Packer
     _graph_inputs: GraphInputs
+    _step_start: StepStart
     _reports: Reports
     _lent_scales: LentScales
     _locks: "dict[int, threading.RLock]"
     _late: _late_weights.Notes | None = None
+    _pending_bits: _pending_masters.Bits | None = None
     _norm_group: NormGroup | None = None
     _in_backward = False
 
@@ -173,23 +187,40 @@ class Stepper:
                     batches[-1].gather_inputs(with_grads)
         return batches
 
-    def _begin_step(self) -> None:
+    def _expect_whole(self) -> None:
+        """Raise if a step has failed halfway."""
         self._store.expect_whole()
-        self._lent_scales.expect_unwritten(self._name)
+
+    def _begin_step(self) -> None:
+        self._prepare_to_move()
+        if self._reports.of_params is not None:  # parameters may have come or gone
+            self._prepare_reports()
+
+    def _prepare_to_move(self) -> None:
+        """Ends what a load or a `state_dict` has left open. Doing it twice does no harm."""
+        self._expect_whole()
+        self._lent_scales.end(self._name, self.state)
         if self._late:
             _late_weights.deliver(self._late)
             self._late = None
-        if self._reports.of_params is not None:  # parameters may have come or gone
-            self._prepare_reports()
+        if self._pending_bits:
+            _pending_masters.renew(self._pending_bits, self.state)
+            self._pending_bits = None
+        _seeds.choose_missing(self.param_groups, self._store.offloads)
+
+    def _seed_of(self, batch: Batch) -> _seeds.Seed:
+        if torch.compiler.is_compiling():
+            return self._step_start.value[batch.group_number]
+        return batch.group["rounding_seed"]
 
     def _gather_state(self, batches: list[Batch], check_all: bool = False) -> None:
         """Makes what is missing, and checks everything."""
         for batch in batches:
             try:
-                batch.gather_state(self.state)
+                batch.gather_state(self.state, self._seed_of(batch))
             except KeyError:
                 self._create_state([(each.group_number, each.indices) for each in batches])
-                batch.gather_state(self.state)
+                batch.gather_state(self.state, self._seed_of(batch))
         on_host = self._store.on_host
         # An op checks its own batch, but only when earlier ones have moved, and never sees state
         # that is on the host.
@@ -210,6 +241,8 @@ class Stepper:
         self, batches: list[Batch], controls: Controls, reports: torch.Tensor | None
     ) -> None:
         """The kernel of `_stored_step_`. It runs even where a compiled step skips all else."""
+        with self._lock:
+            self._prepare_to_move()
         _reports.write(reports, self._check_and_update(batches, controls, tidy=True))
 
     def _check_and_update(
@@ -260,17 +293,34 @@ class Stepper:
 
     @lasting_tensors()
     def _create_state(self, chosen: Chosen) -> None:
-        """Give these parameters the state that they lack."""
+        """Give these parameters the state that they lack, and convert what is outdated."""
         self._store.expect_whole()
-        members = []
+        members, firsts = [], _batch.first_numbers(self.param_groups)
         for number, indices in chosen:
             group = self.param_groups[number]
             _encoding.check_group(self._name, group)
             for index in indices:
                 _options.check_param(self._name, self._family, group, index, group["params"][index])
-                members.append((group["params"][index], group))
-        _states.complete(self._store, self._family, members, self.state)
+                members.append(_states.member_of(group, index, firsts[number]))
+        _states.complete(self._name, self._store, self._family, members, self.state)
         self._prepare_reports()
+
+    def _convert_outdated_state(self) -> None:
+        """As the next step would, after an option has changed or an entry has been assigned."""
+
+        def is_outdated(param: torch.Tensor, group: Group) -> bool:
+            state = self.state.get(param)
+            return bool(state) and _encoding.is_outdated(
+                state, _encoding.arrays(param, group, self._family)
+            )
+
+        chosen = [
+            (number, indices)
+            for number, group in enumerate(self.param_groups)
+            if (indices := [i for i, p in enumerate(group["params"]) if is_outdated(p, group)])
+        ]
+        if chosen:
+            self._create_state(chosen)
 
     @internals.run_while_tracing
     def _create_state_outside_graph(self, wanted: tuple[tuple[int, ...], ...]) -> None:

@@ -10,10 +10,13 @@ import torch
 from .._checks import FLOAT_DTYPES, dtype_text
 
 Group = dict[str, Any]
+Scalar = float | torch.Tensor
 
-FORMAT_VERSION = 1
-FORMAT_WITH_EXTRA_BITS = 2
-"""So that a reader which has no place for them can tell."""
+FORMAT_VERSION, NEWEST_FORMAT = 1, 4
+"""A saved group's is 1, plus the marks below, which tell a reader what it must not miss."""
+_HAS_EXTRA_BITS = 1
+_ASKS_FOR_NEAREST = 2
+"""Without this mark, `stochastic_rounding=False` is only what the default once was."""
 
 _DTYPES_BY_NAME = {
     **{dtype_text(dtype): dtype for dtype in (*FLOAT_DTYPES, torch.int8)},
@@ -65,6 +68,22 @@ def storable(group: Group) -> Group:
     options = normalized(group, group)
     dtype = options["state_dtype"]
     options["state_dtype"] = None if dtype is None else dtype_text(dtype)
-    if options.get("extra_weight_bits"):
-        options["format_version"] = FORMAT_WITH_EXTRA_BITS
+    rounding = options["stochastic_rounding"]
+    options["format_version"] = (
+        FORMAT_VERSION
+        + _HAS_EXTRA_BITS * bool(options.get("extra_weight_bits"))
+        + _ASKS_FOR_NEAREST * (rounding is not None and not rounding)
+    )
     return options
+
+
+def _has_mark(saved: Group, mark: int) -> bool:
+    return bool(int(saved.get("format_version", FORMAT_VERSION)) - FORMAT_VERSION & mark)
+
+
+def had_extra_bits(saved: Group) -> bool:
+    return _has_mark(saved, _HAS_EXTRA_BITS)
+
+
+def asked_for_nearest(saved: Group) -> bool:
+    return _has_mark(saved, _ASKS_FOR_NEAREST)

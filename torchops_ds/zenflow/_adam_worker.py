@@ -16,7 +16,7 @@ from .. import _checks as checks
 from .. import _torch_internals as internals
 from .._checks import refuse
 from .._stores.memory import dense_strides
-from ..optim import FusedAdam, _encoding, _late_weights, _shards
+from ..optim import FusedAdam, _encoding, _late_weights, _seeds, _shards, _stepper
 from ..optim._batch import Batch, expect_apart
 from ..optim._stepper import Norm, lasting_tensors
 from ..optim._values import Group, plain
@@ -175,7 +175,11 @@ class AdamWorker(FusedAdam):
         if "_cores" in state:  # a copy, and not load_state_dict
             self._store = WorkerStore(state["_cores"])
 
-    def _settle(self) -> None:
+    def _create_state(self, chosen: _stepper.Chosen) -> None:
+        self._store.drain(0)  # state that is converted must hold still
+        super()._create_state(chosen)
+
+    def _wait_until_whole(self) -> None:
         if not self._store.outstanding:
             return
         try:
@@ -236,23 +240,21 @@ class AdamWorker(FusedAdam):
         """A process knows the layout of its tensors, so any change of that takes a new one."""
         if self._closed:
             raise RuntimeError(f"{OWNER}: it has been closed")
-        groups = [group for group in self.param_groups for _ in group["params"]]
-        specs = {n: self._spec(n, param, groups[n]) for n, param in chosen.items()}
+        places = [(group, i) for group in self.param_groups for i in range(len(group["params"]))]
+        specs = {number: self._spec(number, *places[number]) for number in chosen}
         if not self._store.fits([len(group["params"]) for group in self.param_groups], specs):
-            numbers = iter(range(len(groups)))
-            every = [
-                [self._spec(next(numbers), p, g) for p in g["params"]] for g in self.param_groups
-            ]
+            each = (self._spec(number, *place) for number, place in enumerate(places))
+            every = [[next(each) for _ in group["params"]] for group in self.param_groups]
             self.wait()
             self._store.restart(every)
 
-    def _spec(self, number: int, param: torch.Tensor, group: Group) -> Spec:
-        _expect_plain({number: param})
+    def _spec(self, number: int, group: Group, index: int) -> Spec:
+        _expect_plain({number: (param := group["params"][index])})
         if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
             param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
         arrays = _encoding.arrays(param, group, self._family)
         state = self.state.get(param, {})
-        key = _encoding.rounding_key(int(group["rounding_seed"]), number)
+        key = _seeds.rounding_key(_seeds.stream_of(group["rounding_seed"], index, number))
         scales = [_encoding.scales_name(name) for name in arrays if name.endswith(_encoding.CODES)]
         return Spec(
             shape=tuple(param.shape),
@@ -262,8 +264,8 @@ class AdamWorker(FusedAdam):
             arrays={name: getattr(state.get(name), "dtype", new) for name, new in arrays.items()},
             scales=scales,
             low_bits=_encoding.low_bits_of(param, group),
-            stochastic=bool(group["stochastic_rounding"]),
-            rounding_key=key if _encoding.draws(group) else 0,
+            stochastic=_encoding.is_stochastic(group),
+            rounding_key=key if _encoding.draws(group, [param.dtype]) else 0,
         )
 
     def _close(self, timeout: float | None) -> None:
