@@ -141,3 +141,24 @@ def test_the_step_that_makes_state_for_a_checkpoint_is_known():
     optimizer.step()
     get_optimizer_state_dict(model, optimizer)
     assert seen == [False, True] and internals.enclosing_zero() is None
+
+
+def test_set_state_dict_is_known():
+    from torch.distributed.checkpoint import state_dict
+
+    model, seen = torch.nn.Linear(1, 1), []
+    optimizer = torch.optim.Adam(model.parameters())
+    optimizer.register_state_dict_pre_hook(lambda _: seen.append(internals.is_within_set_state_dict()))
+    saved = state_dict.get_optimizer_state_dict(model, optimizer)
+    options = state_dict.StateDictOptions(full_state_dict=True)
+    state_dict.set_optimizer_state_dict(model, optimizer, saved, options=options)
+    assert not seen[0] and seen[-1]
+
+
+def test_a_tracer_can_be_left_for_a_while():
+    def function(x):
+        with internals.unintercepted():
+            assert torch.ones(1).add(1).item() == 2
+        return x
+
+    assert "add" not in make_fx(function, tracing_mode="fake")(torch.ones(1)).code

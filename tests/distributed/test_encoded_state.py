@@ -5,7 +5,7 @@ import re
 import pytest
 import torch
 import torch.distributed.checkpoint as dcp
-from torch.distributed.fsdp import fully_shard
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import Shard
 
 from tests.support.training import SEVEN_BYTES, Muon, each_optimizer_in_time
@@ -204,3 +204,65 @@ def forget_set_state_dict(sharded, folder):
 def test_a_load_that_is_not_handed_back_stops_the_next_step(one_rank, tmp_path, sharded):
     ((_, end),) = one_rank.run(save, FusedAdam, True, tmp_path, {}, {})
     assert_same(one_rank.run(forget_set_state_dict, sharded, tmp_path), [end])
+
+
+def hold_a_state_dict_over_a_step(folder):
+    model, optimizer = build(FusedAdam, True)
+    train(model, optimizer, [0])
+    held = state_of(model, optimizer)
+    train(model, optimizer, [1])
+    dcp.save(held, checkpoint_id=folder)
+    with pytest.raises(ValueError, match="got those of an earlier step"):
+        resume(FusedAdam, True, folder, {}, {})
+
+
+def test_codes_beside_the_scales_of_an_earlier_step_are_refused(one_rank, tmp_path):
+    one_rank.run(hold_a_state_dict_over_a_step, tmp_path)
+
+
+def load_in_part(sharded, folder, layout, options):
+    model, optimizer = build(FusedAdam, sharded, **options)
+    state = state_of(model, optimizer, **layout)
+    dcp.load(state, checkpoint_id=folder, planner=dcp.DefaultLoadPlanner(allow_partial_load=True))
+    with pytest.raises(ValueError, match="expected a checkpoint in this optimizer's encoding"):
+        restore(model, optimizer, state, **layout)
+
+
+@pytest.mark.parametrize("sharded", [False, True])
+@pytest.mark.parametrize("layout", [{}, {"flatten_optimizer_state_dict": True}], ids=["nested", "flat"])
+@pytest.mark.parametrize(
+    ("before", "after"),
+    [({"state_dtype": None}, {}), ({}, {"state_dtype": None}), ({"extra_weight_bits": 16}, {}), (FLOAT, {"state_dtype": None})],
+    ids=str,
+)
+def test_a_partial_load_of_another_encoding_is_refused(one_rank, tmp_path, sharded, layout, before, after):
+    one_rank.run(save, FusedAdam, sharded, tmp_path, layout, before)
+    one_rank.run(load_in_part, sharded, tmp_path, layout, after)
+
+
+def load_a_full_state_dict(before, after):
+    model, optimizer = build(FusedAdam, False, **before)
+    train(model, optimizer, range(3))
+    ours = build(FusedAdam, True, **after)
+    restore(*ours, state_of(model, optimizer), full_state_dict=True)
+    assert_same(values(*ours), values(model, optimizer))
+
+
+@pytest.mark.filterwarnings("ignore:.*turn off")
+@pytest.mark.parametrize(
+    ("before", "after"), [({}, {"extra_weight_bits": 0, "state_dtype": None}), (FLOAT, {}), ({}, FLOAT)], ids=str
+)
+def test_a_full_state_dict_brings_its_encoding(one_rank, before, after):
+    one_rank.run(load_a_full_state_dict, before, after)
+
+
+def step_under_fsdp1(options):
+    model = torch.nn.Linear(4, 4).bfloat16()
+    wrapped = FullyShardedDataParallel(model, device_id=torch.device("cpu"))
+    with pytest.raises(ValueError, match="can neither save nor load 8-bit state or extra bits"):
+        FusedAdam(wrapped.parameters(), **options)
+
+
+@pytest.mark.parametrize("options", [{"state_dtype": torch.int8}, {"extra_weight_bits": 8}], ids=str)
+def test_fsdp1_is_refused(two_ranks, options):
+    two_ranks.run(step_under_fsdp1, options)

@@ -11,6 +11,8 @@ from torch.distributed.checkpoint.state_dict import get_state_dict, set_state_di
 from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
+from tests.support import experts
+from tests.support.training import Muon
 from torchops_ds._muon import exchange, rounds
 from torchops_ds.optim import FusedMuon, _in_backward
 
@@ -22,12 +24,12 @@ SHAPES = [(7, 6), (1, 5), (9, 3, 2), (5,), (6, 7), (0, 4)]
 
 def alone(steps, **options):
     model = make_model()
-    return train(model, make_optimizer(FusedMuon, model.parameters(), **options), steps)
+    return train(model, make_optimizer(Muon, model.parameters(), **options), steps)
 
 
 def fsdp(steps, load=None, save=None, compiled=False, **options):
     model = shard(make_model())
-    optimizer = make_optimizer(FusedMuon, model.parameters(), **options)
+    optimizer = make_optimizer(Muon, model.parameters(), **options)
     if compiled:
         torch.compiler.reset()
         optimizer.step = torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")
@@ -55,7 +57,7 @@ def test_a_checkpoint_from_two_ranks_resumes_on_one(one_rank, two_ranks, tmp_pat
     assert_ranks_match(resumed, alone(range(4)), rtol=2e-4)
 
 
-def stepped(shapes, placements=None, sizes=None, round_size=1 << 24):
+def stepped(shapes, placements=None, sizes=None, round_size=1 << 24, matrices="flattened"):
     """With the number of collectives in a step, and the shapes that this rank orthogonalized."""
     torch.manual_seed(0)
 
@@ -67,7 +69,7 @@ def stepped(shapes, placements=None, sizes=None, round_size=1 << 24):
         return distribute_tensor(whole, training.mesh(**sizes), here, src_data_rank=None)
 
     params = [nn.Parameter(noise(shape)) for shape in shapes]
-    optimizer = FusedMuon([{"params": [param]} for param in params], lr=0.1)
+    optimizer = FusedMuon([{"params": [p], "matrices": matrices} for p in params], use_muon=True)
     for _ in range(2):
         for param in params:
             param.grad = noise(param.shape)
@@ -95,6 +97,26 @@ def test_so_does_a_mesh_of_two_axes(four_ranks, placements):
         assert_same(result[0], stepped(SHAPES[:-1])[0])
 
 
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Shard(2)], ids=str)
+def test_so_do_stacks_and_whole_experts_stay_on_their_rank(two_ranks, placement):
+    shapes, stacked = [(3, 4, 9), (1, 6, 2)], {"matrices": "stacked"}
+    for weights, collectives, _ in two_ranks.run(stepped, shapes, [placement], {"world": 2}, **stacked):
+        assert_same(weights, stepped(shapes, **stacked)[0])
+        assert (collectives == 0) is (placement == Shard(0))
+
+
+def mixture_of_experts(sharded):
+    model = experts.Model()
+    for module in (model.experts, model) if sharded else ():
+        fully_shard(module, mesh=training.world())
+    experts.train(model, [FusedMuon(model, lr=0.02)], range(3))
+    return [*map(training.whole, model.parameters())]
+
+
+def test_a_model_with_experts_under_fsdp2(two_ranks):
+    assert_ranks_match(two_ranks.run(mixture_of_experts, True), mixture_of_experts(False))
+
+
 @pytest.mark.parametrize("layers", [2, 20])
 def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, layers):
     shapes = [(8, 24), (8, 8)] * layers
@@ -111,7 +133,7 @@ def matrices_taken_inside_backward():
     loss = training.loss_at(model, 0)
     with (
         mock.patch.object(exchange, "orthogonalize_", wraps=exchange.orthogonalize_) as work,
-        FusedMuon(model.parameters()).step_in_backward(),
+        Muon(model.parameters()).step_in_backward(),
     ):
         loss.backward()
     return [len(call.args[0]) for call in work.call_args_list]
@@ -123,7 +145,7 @@ def test_inside_backward_too_each_rank_takes_half(two_ranks):
 
 def with_a_bad_moment():
     model = shard(make_model())
-    optimizer = FusedMuon(model.parameters())
+    optimizer = Muon(model.parameters())
     before, state = train(model, optimizer, [0]), optimizer.state[model[0].bias]
     with (
         mock.patch.dict(state, exp_avg=state["exp_avg"].double()),

@@ -127,10 +127,8 @@ def test_a_group_that_changes_its_rule_starts_its_state_anew():
 def momentum_in(state):
     if "momentum_buffer" in state:
         return state["momentum_buffer"].double().cpu()
-    is_fine = "momentum_buffer_fine_codes" in state
-    codes = state["momentum_buffer_fine_codes" if is_fine else "momentum_buffer_codes"]
-    decode = formats.decode_fine if is_fine else formats.decode
-    return decode(codes.cpu(), state["momentum_buffer_scales"].cpu())
+    codes, scales = state["momentum_buffer_fine_codes"], state["momentum_buffer_scales"]
+    return formats.decode_fine(codes.cpu(), scales.cpu())
 
 
 def test_8_bit_momentum_stays_within_4_percent_of_float(back_end):
@@ -142,15 +140,10 @@ def test_8_bit_momentum_stays_within_4_percent_of_float(back_end):
     assert distance(*(momentum_in(*each.state.values()) for each in (ours, wide))) < 0.04
 
 
-@pytest.mark.parametrize("saved_as", ["floats", "codes"])
-def test_a_momentum_in_another_encoding_loads_as_the_nearest_fine_codes(device, saved_as):
+def test_a_float_momentum_loads_as_the_nearest_fine_codes(device):
     params = parameters([(9, 37)], device)
     saved = through_a_file(train(FusedMuon(params), range(3)))
     state = saved["state"][0]
-    if saved_as == "codes":
-        coarse = formats.rounded(state.pop("momentum_buffer").cpu(), 3, 0.5)
-        names = ("momentum_buffer_codes", "momentum_buffer_scales")
-        state.update(zip(names, formats.encode(coarse, torch.int8), strict=True))
     optimizer = FusedMuon(params, state_dtype=torch.int8, keep_options=True)
     optimizer.load_state_dict(saved)
     scales = formats.fine_scales(narrow := formats.rounded(momentum_in(state), 7, 0.5))
@@ -218,8 +211,14 @@ def test_low_rank_gradients_give_bounded_updates(product_dtype, steps):
         left = torch.randn(128, rank) * torch.rand(rank)
         left = [left, left.sign(), left * (torch.rand(left.shape) < 0.05)][trial % 3]
         update = update_for(left @ torch.randn(rank, 400), ns_steps=steps)
-        bound = 1.7 if product_dtype == torch.bfloat16 else 1.25
-        assert torch.linalg.matrix_norm(update, 2) < bound
+        assert torch.linalg.matrix_norm(update, 2) < 1.3
+
+
+def test_so_do_a_few_rows_that_are_nearly_parallel(product_dtype):
+    for trial in range(60):
+        grad, rows = torch.zeros(128, 512), 2 + trial % 3
+        grad[:rows] = torch.randn(rows, 1) * torch.randn(512) + 0.01 * torch.randn(rows, 512)
+        assert torch.linalg.matrix_norm(update_for(grad), 2) < 1.3
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 70_000), (70_000, 1), (2, 3), (0, 4), (4, 0)])
@@ -239,7 +238,7 @@ def test_no_bit_depends_on_rounds_or_batches(device, product_dtype, monkeypatch,
     def result():
         params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 10, device, dtype)
         params[1].data = params[1].data.float()
-        return snapshot(train(FusedMuon(params, **options), range(2)))
+        return snapshot(train(FusedMuon(params, use_muon=True, **options), range(2)))
 
     together = result()
     monkeypatch.setattr(rounds, "_ELEMENTS_OF_A_RANK", 1)
@@ -272,13 +271,14 @@ def test_a_round_is_bounded_and_ranks_get_equal_work():
         ("momentum", -0.1),
         ("adjust_lr_fn", "rms"),
         ("use_muon", "no"),
+        ("matrices", "experts"),
     ],
 )
 def test_a_bad_option_is_refused_before_anything_moves(name, value):
     params = parameters([(3,), (3, 4)])
     with pytest.raises(ValueError, match=f"FusedMuon: {name}: expected"):
-        FusedMuon([{"params": params, name: value}])
-    optimizer = train(FusedMuon(params), [0])
+        FusedMuon([{"params": params, name: value}], use_muon=True)
+    optimizer = train(FusedMuon(params, use_muon=True), [0])
     before, optimizer.param_groups[0][name] = snapshot(optimizer), value
     with pytest.raises(ValueError, match=f"FusedMuon: {name}: expected"):
         optimizer.step()
@@ -314,7 +314,7 @@ def test_the_schemas_defaults_are_the_classes():
 
 
 def test_a_compiled_step_calls_the_op(device, fresh_compiler):
-    ours, eager = (FusedMuon(parameters([(8, 20), (20,)], device), lr=0.1) for _ in range(2))
+    ours, eager = (FusedMuon(parameters([(8, 20), (20,)], device), use_muon=True) for _ in range(2))
     step, counter = compiled(ours.step)
     for seed in range(3):
         give_grads(ours.param_groups[0]["params"], seed)

@@ -1,14 +1,18 @@
 """A program written against a release keeps working."""
 
 import json
-from pathlib import Path
 
 import pytest
 import torch
 
-from . import surface
+from . import RELEASES, surface
 
-RELEASED = json.loads((Path(__file__).parent / "a694c39" / "surface.json").read_text())
+each_release = pytest.mark.parametrize(
+    "released",
+    [pytest.param(json.loads((r / "surface.json").read_text()), id=r.name) for r in RELEASES],
+)
+CHANGED_DEFAULTS = {"stochastic_rounding", "rounding_seed"}
+"""Of the classes. CHANGELOG.md has the upgrade step for each."""
 BY_POSITION = ("POSITIONAL_ONLY", "POSITIONAL_OR_KEYWORD")
 VARIADIC = ("VAR_POSITIONAL", "VAR_KEYWORD")
 
@@ -46,17 +50,21 @@ def test_breaks_finds_each_kind_of_break():
         assert tuple(breaks(old, surface.parameters(function))) == expected
 
 
-def test_names_and_signatures():
-    assert len(RELEASED["names"]) > 100
-    for path, old in RELEASED["names"].items():
+@each_release
+def test_names_and_signatures(released):
+    assert len(released["names"]) > 100
+    for path, old in released["names"].items():
         thing = surface.find(path)
-        assert old is None or not breaks(old, surface.parameters(thing)), path
+        if old is not None:
+            now_none = {name for name, _, default in surface.parameters(thing) if default == "None"}
+            assert set(breaks(old, surface.parameters(thing))) <= CHANGED_DEFAULTS & now_none, path
 
 
-def test_schemas():
+@each_release
+def test_schemas(released):
     """An op may gain arguments with defaults, after those that it had."""
-    assert len(RELEASED["schemas"]) == 14
-    for old in map(torch._C.parse_schema, RELEASED["schemas"]):
+    assert len(released["schemas"]) >= 14
+    for old in map(torch._C.parse_schema, released["schemas"]):
         new = getattr(torch.ops.deepspeed, old.name.partition("::")[2]).default._schema
         count = len(old.arguments)
         assert new.is_backward_compatible_with(old), old.name
@@ -65,6 +73,7 @@ def test_schemas():
         ]
 
 
-@pytest.mark.parametrize("command", RELEASED["flags"])
-def test_commands_and_flags(command):
-    assert {"--help", *RELEASED["flags"][command]} <= set(surface.flags(command))
+@each_release
+@pytest.mark.parametrize("command", surface.COMMANDS)
+def test_commands_and_flags(released, command):
+    assert {"--help", *released["flags"][command]} <= set(surface.flags(command))

@@ -1,55 +1,96 @@
-"""What users stored with a release opens whole, and goes on to the same bits."""
+"""What users stored with a release opens whole, and the run goes on as it did then.
+
+Later steps are the same to the bit where nothing is rounded at random and no matrices are
+multiplied. Elsewhere the weights must stay close.
+"""
 
 import functools
+import pickle
 import warnings
-from pathlib import Path
 
 import pytest
 import torch
 
 from tests.distributed.conftest import one_rank, two_ranks  # noqa: F401
 from tests.support.steps import assert_same_bits
+from torchops_ds.optim import FusedMuon
 from torchops_ds.swap import Queue
 
-from . import runs
+from . import RELEASES, runs
 
-RELEASE = Path(__file__).parent / "a694c39"
-
-# Each worker takes seconds to start.
-QUICK_WORKER_MODES = ("masters, stochastic state",)
-CASES = [
-    pytest.param(name, mode, marks=[pytest.mark.slow] if slow else [])
-    for name in runs.CLASSES
-    for mode in runs.MODES
-    for slow in [name == "AdamWorker" and mode not in QUICK_WORKER_MODES]
-]
+NEWEST = RELEASES[-1]
+EXACT_MODES = {"float32", "float64", "masters", "float16 masters", "loss scale", "positional"}
+EXACT_MODES |= {"16 extra bits", "amsgrad"}
 
 
 @functools.cache
-def recorded(name):
-    return torch.load(RELEASE / f"{name}.pt")
+def recorded(release, name):
+    return torch.load(release / f"{name}.pt")
+
+
+def case(*values):
+    """Each AdamWorker takes seconds to start."""
+    quick = "AdamWorker" not in values or "masters, stochastic state" in values
+    name = "-".join(getattr(value, "name", value) for value in values)
+    return pytest.param(*values, id=name, marks=[] if quick else [pytest.mark.slow])
+
+
+CASES = [
+    (release, name, mode)
+    for release in RELEASES
+    for name in runs.CLASSES
+    if (release / f"{name}.pt").exists()
+    for mode in recorded(release, name)
+]
+each_run = pytest.mark.parametrize(("release", "name", "mode"), [case(*each) for each in CASES])
+
+
+def groups_today(outcome, **changes):
+    """False was only the default of `stochastic_rounding`, so it becomes today's."""
+    return [
+        {**group, "stochastic_rounding": group["stochastic_rounding"] or None, **changes}
+        for group in outcome["optimizer"]["param_groups"]
+    ]
 
 
 def assert_same_outcome(actual, expected):
     """No group has a key more, either: `dcp.load` would miss it in older checkpoints."""
     assert actual["optimizer"].keys() == expected["optimizer"].keys()
-    assert actual["optimizer"]["param_groups"] == expected["optimizer"]["param_groups"]
+    assert actual["optimizer"]["param_groups"] == groups_today(expected)
     assert_same_bits(actual["optimizer"]["state"], expected["optimizer"]["state"])
     assert_same_bits(actual["weights"], expected["weights"])
 
 
-@pytest.mark.parametrize(("name", "mode"), CASES)
-def test_the_same_program_writes_the_same_checkpoint(name, mode, tmp_path):
+def assert_same_run(actual, expected, name, mode):
+    if mode in EXACT_MODES and not name.startswith("FusedMuon"):
+        assert_same_outcome(actual, expected)
+        return
+    assert groups_today(actual, rounding_seed=0) == groups_today(expected)
+    for key, theirs in expected["optimizer"]["state"].items():
+        ours = actual["optimizer"]["state"][key]
+        assert ours["step"] == theirs["step"]
+        assert {k: (v.dtype, v.shape) for k, v in ours.items()} == {
+            k: (v.dtype, v.shape) for k, v in theirs.items()
+        }
+    for ours, theirs in zip(actual["weights"], expected["weights"], strict=True):
+        # Each of three steps may round the other way. In Lion, that can turn a sign.
+        places = 3 * torch.finfo(ours.dtype).eps
+        noise = 1e-5 if mode in EXACT_MODES else 0.07 if "Lion" in name else 0.012
+        torch.testing.assert_close(ours, theirs, rtol=places, atol=noise)
+
+
+@each_run
+def test_the_same_program_writes_the_same_checkpoint(release, name, mode, tmp_path):
     params = [torch.nn.Parameter(weight) for weight in runs.fresh_weights(mode)]
     with runs.opened(name, params, mode, tmp_path) as optimizer:
         runs.train(optimizer, mode, runs.BEFORE)
-        assert_same_outcome(runs.outcome(optimizer), recorded(name)[mode]["saved"])
+        ours = runs.outcome(optimizer)
+    assert_same_run(ours, recorded(release, name)[mode]["saved"], name, mode)
 
 
-@pytest.mark.parametrize("mode", runs.MODES)
-@pytest.mark.parametrize("name", runs.CLASSES)
-def test_a_checkpoint_opens_whole_and_quietly(name, mode, tmp_path):
-    saved = recorded(name)[mode]["saved"]
+@pytest.mark.parametrize(("release", "name", "mode"), CASES, ids=lambda v: getattr(v, "name", v))
+def test_a_checkpoint_opens_whole_and_quietly(release, name, mode, tmp_path):
+    saved = recorded(release, name)[mode]["saved"]
     params = [torch.nn.Parameter(weight.clone()) for weight in saved["weights"]]
     with runs.opened(name, params, mode, tmp_path) as optimizer, warnings.catch_warnings():
         warnings.simplefilter("error")
@@ -57,32 +98,81 @@ def test_a_checkpoint_opens_whole_and_quietly(name, mode, tmp_path):
         assert_same_outcome(runs.outcome(optimizer), saved)
 
 
-@pytest.mark.parametrize(("name", "mode"), CASES)
-def test_a_checkpoint_brings_its_options_and_goes_on_to_the_same_bits(name, mode, tmp_path):
-    saved, after = recorded(name)[mode].values()
+@each_run
+def test_a_checkpoint_brings_its_options_and_goes_on(release, name, mode, tmp_path):
+    saved, after = recorded(release, name)[mode].values()
     params = [torch.nn.Parameter(weight.clone()) for weight in saved["weights"]]
     with runs.opened(name, params, None, tmp_path) as optimizer:
         optimizer.load_state_dict(saved["optimizer"])
         runs.train(optimizer, mode, runs.AFTER)
-        assert_same_outcome(runs.outcome(optimizer), after)
+        assert_same_run(runs.outcome(optimizer), after, name, mode)
 
 
-@pytest.mark.parametrize("name", runs.SHARDED)
-def test_a_distributed_checkpoint(one_rank, two_ranks, name):  # noqa: F811
-    folder = RELEASE / "two_ranks"
-    expected = torch.load(folder / "outcomes.pt")[name]
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_plain_bfloat16_checkpoint_stops_losing_updates(release):
+    saved = recorded(release, "FusedAdam")["bfloat16"]["saved"]
+    params = [torch.nn.Parameter(torch.ones_like(weight)) for weight in saved["weights"]]
+    with runs.opened("FusedAdam", params, None, None) as optimizer:
+        optimizer.load_state_dict(saved["optimizer"])
+        optimizer.param_groups[0].update(lr=1e-4, weight_decay=0.0)
+        params[0].grad = torch.ones_like(params[0])
+        for _ in range(1000):
+            optimizer.step()
+    assert params[0].float().mean().item() == pytest.approx(0.9, abs=0.015)
+
+
+@pytest.mark.parametrize(("name", "mode"), [case(*key) for key in recorded(NEWEST, "pickles")])
+def test_a_pickled_optimizer(name, mode):
+    optimizer = pickle.loads(bytes(recorded(NEWEST, "pickles")[name, mode].tolist()))
+    saved, after = recorded(NEWEST, name)[mode].values()
+    try:
+        assert_same_outcome(runs.outcome(optimizer), saved)
+        runs.train(optimizer, mode, runs.AFTER)
+        assert_same_run(runs.outcome(optimizer), after, name, mode)
+    finally:
+        optimizer.close()
+
+
+@pytest.mark.parametrize(
+    ("release", "name"),
+    [case(r, name) for r in RELEASES for name in recorded(r, "two_ranks/outcomes")],
+)
+def test_a_distributed_checkpoint(one_rank, two_ranks, release, name):  # noqa: F811
+    folder, expected = release / "two_ranks", recorded(release, "two_ranks/outcomes")[name]
     for ours in two_ranks.run(runs.resume_sharded, name, folder, True):
         assert_same_outcome(ours["saved"], expected["saved"])
-        assert_same_outcome(ours["after"], expected["after"])
+        assert_same_run(ours["after"], expected["after"], name, runs.SHARDED[name])
     (alone,) = one_rank.run(runs.resume_sharded, name, folder, False)
-    assert_same_outcome(alone["saved"], expected["saved"])
+    if runs.MODES[runs.SHARDED[name]][1].get("state_dtype") != torch.int8:
+        assert_same_outcome(alone["saved"], expected["saved"])
+    else:  # its blocks are other ones
+        assert_same_bits(alone["saved"]["weights"], expected["saved"]["weights"])
+        for ours, theirs in zip(alone["after"]["weights"], expected["after"]["weights"], strict=True):
+            torch.testing.assert_close(ours, theirs, rtol=3 * torch.finfo(ours.dtype).eps, atol=0.012)
 
 
-def test_a_swap_file(tmp_path):
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("distributed", [False, True])
+def test_a_whole_model_under_muon_after_the_upgrade_step(distributed):
+    saved, after = recorded(NEWEST, "bare_muon").values()
+    model = runs.convolution()
+    optimizer = FusedMuon([{"params": model.parameters(), "matrices": "flattened"}], use_muon=True)
+    if distributed:
+        runs.load_distributed(model, optimizer, NEWEST / "bare_muon")
+    else:
+        model.load_state_dict(dict(zip(model.state_dict(), saved["weights"], strict=True)))
+        optimizer.load_state_dict(saved["optimizer"])
+    assert_same_outcome(runs.outcome(optimizer), saved)
+    runs.train(optimizer, "float32", runs.AFTER)
+    assert_same_run(runs.outcome(optimizer), after, "FusedMuon", "float32")
+
+
+@pytest.mark.parametrize("release", RELEASES, ids=lambda release: release.name)
+def test_a_swap_file(release, tmp_path):
     with Queue() as queue:
         for offset, tensor in runs.swapped_tensors().items():
             read = torch.empty_like(tensor)
-            torch.ops.deepspeed.swap_in(queue.token, read, str(RELEASE / "swap.bin"), offset)
+            torch.ops.deepspeed.swap_in(queue.token, read, str(release / "swap.bin"), offset)
             assert_same_bits(read, tensor)
             torch.ops.deepspeed.swap_out(queue.token, tensor, str(tmp_path / "swap.bin"), offset)
-    assert (tmp_path / "swap.bin").read_bytes() == (RELEASE / "swap.bin").read_bytes()
+    assert (tmp_path / "swap.bin").read_bytes() == (release / "swap.bin").read_bytes()
