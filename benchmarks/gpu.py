@@ -57,7 +57,7 @@ _MAKERS: dict[str, Maker] = {
     _ADAM: _ours(FusedAdam),
     "FusedAdam, clipping": _ours(FusedAdam, max_grad_norm=MAX_GRAD_NORM),
     "FusedAdam, masters": _ours(FusedAdam, master_weights=True),
-    "FusedAdam, stochastic": _ours(FusedAdam, stochastic_rounding=True),
+    "FusedAdam, nearest": _ours(FusedAdam, stochastic_rounding=False),
     "FusedAdam, 7 bytes": _ours(FusedAdam, **SEVEN_BYTES),
     "FusedAdam, 7 bytes, clipping": _ours(FusedAdam, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
     "torch: copy, clip, fused step, copy": peers.torch_mastered,
@@ -97,7 +97,7 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     muons = dict.fromkeys(["FusedMuon", "torch.optim.Muon"])
     matrices = GPT2_MATRICES if DEVICE != "cpu" else [(8, 32)] * 3
     yield "Muon, fp32, GPT-2's matrices", matrices, torch.float32, muons
-    narrow = [_ADAM, "FusedAdam, stochastic", "FusedAdam, masters", _TORCH, _COPY]
+    narrow = [_ADAM, "FusedAdam, nearest", "FusedAdam, masters", _TORCH, _COPY]
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
     mixed = {"FusedAdam, 7 bytes, clipping": None, "torch: copy, clip, fused step, copy": 2.5}
     yield "Adam in 7 bytes with clipping, GPT-2", GPT2, torch.bfloat16, mixed

@@ -29,7 +29,7 @@ _ROWS: dict[str, tuple[torch.dtype, Maker, bool]] = {
     f"{_OURS}, 8-bit state, bf16 + 8 bits": (torch.bfloat16, _ours(**SEVEN_BYTES), False),
     f"{_OURS}, 8-bit state, bf16": (
         torch.bfloat16,
-        _ours(state_dtype=torch.int8, stochastic_rounding=True),
+        _ours(state_dtype=torch.int8),
         False,
     ),
     "bitsandbytes, 8-bit state, bf16": (torch.bfloat16, peers.bitsandbytes_adamw, True),

@@ -41,7 +41,12 @@ _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
         ("torch: copy, clip, fused step, copy", _torch_mastered, 2.0),
     ],
     "Adam, bf16 with stochastic rounding, GPT-2": [
-        ("FusedAdam", lambda: _ours(torch.bfloat16, stochastic_rounding=True), None),
+        ("FusedAdam", lambda: _ours(torch.bfloat16), None),
+        (
+            "FusedAdam, rounding to nearest",
+            lambda: _ours(torch.bfloat16, stochastic_rounding=False),
+            1 / 1.25,
+        ),
         (
             "torch fused, rounding to nearest",
             lambda: peers.torch_fused_adamw(parameters(GPT2, torch.bfloat16)),

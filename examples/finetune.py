@@ -1,9 +1,8 @@
-"""Fine-tunes a language model with a compiled forward pass and a compiled optimizer step.
+"""Fine-tunes a language model in 7 bytes a parameter, and again in float32 with torch's AdamW.
 
 python examples/finetune.py                          # distilgpt2 on Python's own help texts
 python examples/finetune.py --model tiny             # no download
 python examples/finetune.py --optimizer lion --text notes.txt
-python examples/finetune.py --seven-bytes            # 8-bit state, and 8 bits beside bf16 weights
 python examples/finetune.py --swap-dir /mnt/nvme     # the optimizer's state in a file there
 """
 
@@ -17,23 +16,15 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import (
-    Corpus,
-    built_in_text,
-    compute_in_float32,
-    load_model,
-    loss_of,
-    muon_groups,
-)
+from language_model import Corpus, built_in_text, compute_in_float32, load_model, loss_of
 from tqdm import tqdm
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedMuon
+from torchops_ds.optim import FusedAdamW, FusedLamb, FusedLion, FusedMuon
 
-MAX_GRAD_NORM = 1.0
 # Each with a learning rate for a pretrained model. Lion's update is larger than Adam's, and LAMB's
 # is relative to the weights.
 OPTIMIZERS: dict[str, tuple[Callable[..., Any], float]] = {
-    "adam": (FusedAdam, 1e-4),
+    "adam": (FusedAdamW, 1e-4),
     "lion": (FusedLion, 2e-5),
     "lamb": (FusedLamb, 5e-3),
     "muon": (partial(FusedMuon, adjust_lr_fn="match_rms_adamw"), 2e-4),
@@ -53,11 +44,6 @@ def parse_arguments() -> tuple[argparse.ArgumentParser, argparse.Namespace]:
     parser.add_argument("--text", type=Path, metavar="FILE", help="UTF-8 text to train on")
     parser.add_argument(
         "--swap-dir", type=Path, metavar="DIR", help="keep the optimizer's state there"
-    )
-    parser.add_argument(
-        "--seven-bytes",
-        action="store_true",
-        help="bfloat16 weights with 8 extra bits, and 8-bit state",
     )
     options = parser.parse_args()
     if options.steps < 1:
@@ -86,17 +72,25 @@ def bytes_a_parameter(optimizer: torch.optim.Optimizer) -> float:
     return sum(t.nbytes for each in held for t in each) / sum(p.numel() for p in optimizer.state)
 
 
-def torch_step(model: torch.nn.Module) -> Callable[[], None]:
-    """The fastest that torch offers for a clipped step, on a float32 copy of the model."""
-    params = list(copy.deepcopy(model).float().parameters())
-    for param, original in zip(params, model.parameters(), strict=True):
-        param.grad = None if original.grad is None else original.grad.to(param, copy=True)
-    optimizer = torch.optim.AdamW(params, fused=True)
-
-    def step() -> None:
-        torch.nn.utils.clip_grad_norm_(params, MAX_GRAD_NORM, foreach=True)
-        optimizer.step()
-
+def train(
+    model: torch.nn.Module,
+    optimizer: torch.optim.Optimizer,
+    corpus: Corpus,
+    steps: int,
+    compiled: bool,
+) -> Callable[[], object]:
+    """An ordinary loop. Returns the step that it has used."""
+    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, steps)
+    forward = torch.compile(loss_of, disable=not compiled)
+    step = torch.compile(optimizer.step, fullgraph=True, disable=not compiled)
+    with tqdm(range(steps), desc=type(optimizer).__name__, unit="step") as progress:
+        for _ in progress:
+            optimizer.zero_grad()
+            loss = forward(model, corpus.batch())
+            loss.backward()
+            step()
+            schedule.step()
+            progress.set_postfix(loss=f"{loss.item():.3f}")
     return step
 
 
@@ -109,50 +103,38 @@ def main() -> None:
         parser.error(f"--text {options.text}: expected a UTF-8 text file: {error}")
     try:
         model, encode = load_model(options.model)
-        corpus = Corpus(encode(text), options.device)
+        corpora = [Corpus(encode(text), options.device) for _ in range(2)]  # the same batches
     except OSError as error:
         parser.error(f"--model {options.model}: {error}\nWith no network, try --model tiny.")
     except ValueError as error:
         parser.error(str(error))
-    model.to(options.device)
+    wide = copy.deepcopy(model.to(options.device))
+    before = corpora[0].held_out_loss(wide)
 
     make, lr = OPTIMIZERS[options.optimizer]
-    if options.model == "tiny":
-        lr *= 20  # it starts from random weights
+    boost = 20 if options.model == "tiny" else 1  # it starts from random weights
     if options.swap_dir:
         make = partial(make, swap_dir=options.swap_dir)
-    if options.seven_bytes:
-        pretrained = model.state_dict()
-        model.bfloat16()
-        make = partial(make, state_dtype=torch.int8, extra_weight_bits=8)
-    params = muon_groups(model) if options.optimizer == "muon" else model.parameters()
+    model.bfloat16()
+    params = model if options.optimizer == "muon" else model.parameters()
     try:
-        optimizer = make(params, lr=lr, weight_decay=0.01, max_grad_norm=MAX_GRAD_NORM)
+        optimizer = make(params, lr=boost * lr, state_dtype=torch.int8, extra_weight_bits=8)
     except OSError as error:
         parser.error(f"--swap-dir: {error}")
-    if options.seven_bytes:
-        optimizer.set_master_weights(model, pretrained)
-        compute_in_float32(model)
-    schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1.0, 0.1, options.steps)
-    compiled_loss = torch.compile(loss_of)
-    compiled_step = torch.compile(optimizer.step, fullgraph=True)
+    compute_in_float32(model)
+    adamw = torch.optim.AdamW(wide.parameters(), lr=boost * OPTIMIZERS["adam"][1], fused=True)
 
-    before = corpus.held_out_loss(model)
     print("The first step compiles, which takes a minute or two.")
-    with tqdm(range(options.steps), unit="step") as progress:
-        for _ in progress:
-            optimizer.zero_grad()
-            loss = compiled_loss(model, corpus.batch())
-            loss.backward()
-            compiled_step()
-            schedule.step()
-            progress.set_postfix(loss=f"{loss.item():.3f}")
-    print(f"Held-out loss: {before:.4f} before, {corpus.held_out_loss(model):.4f} after")
-    print(f"Bytes a parameter, with weight and gradient: {bytes_a_parameter(optimizer):.2f}")
+    our_step = train(model, optimizer, corpora[0], options.steps, compiled=True)
+    their_step = train(wide, adamw, corpora[1], options.steps, compiled=False)
+    losses = [corpora[0].held_out_loss(each) for each in (model, wide)]
+    times = median_times([our_step, their_step], options.device)
 
-    ours, theirs = median_times([compiled_step, torch_step(model)], options.device)
-    print(f"Step with clipping: {type(optimizer).__name__} {ours:.1f} ms, ", end="")
-    print(f"torch's clip_grad_norm_ and AdamW(fused=True) {theirs:.1f} ms")
+    print(f"Held-out loss before: {before:.4f}")
+    for each, loss, time_of_step in zip((optimizer, adamw), losses, times, strict=True):
+        name = "torch's AdamW in float32" if each is adamw else type(each).__name__
+        size = f"{bytes_a_parameter(each):.2f} bytes a parameter"
+        print(f"{name}: held-out loss {loss:.4f}, {size}, {time_of_step:.1f} ms a step")
 
 
 if __name__ == "__main__":

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from pydoc_data.topics import topics
-from typing import Any
 
 import torch
 import transformers
@@ -44,15 +43,6 @@ def compute_in_float32(model: torch.nn.Module) -> None:
     for module in list(model.modules()):
         for name, _ in list(module.named_parameters(recurse=False)):
             parametrize.register_parametrization(module, name, Widened(), unsafe=True)
-
-
-def muon_groups(model: torch.nn.Module) -> list[dict[str, Any]]:
-    """Muon is for hidden layers: embeddings and the output layer do better with AdamW."""
-    ends = [each for each in model.modules() if isinstance(each, torch.nn.Embedding)]
-    ends.append(model.get_output_embeddings())  # type: ignore[operator]
-    outer = dict.fromkeys(param for module in ends for param in module.parameters())
-    hidden = [param for param in model.parameters() if param not in outer]
-    return [{"params": hidden}, {"params": list(outer), "use_muon": False}]
 
 
 def loss_of(model: torch.nn.Module, rows: torch.Tensor) -> torch.Tensor:

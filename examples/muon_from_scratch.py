@@ -5,7 +5,7 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of, muon_groups
+from language_model import Corpus, built_in_text, load_model, loss_of
 
 from torchops_ds.optim import FusedMuon
 
@@ -14,18 +14,17 @@ ADJUSTED: dict[str, Any] = {**OPTIONS, "adjust_lr_fn": "match_rms_adamw"}
 
 
 def torchs_pair(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
-    hidden, outer = (group["params"] for group in muon_groups(model))
-    matrices, vectors = (
-        [p for p in hidden if (p.dim() == 2) is wanted] for wanted in (True, False)
-    )
-    return [torch.optim.Muon(matrices, **ADJUSTED), torch.optim.AdamW(vectors + outer, **OPTIONS)]
+    """By hand, what `FusedMuon(model)` finds in the modules."""
+    hidden = [p for p in model.get_submodule("transformer.h").parameters() if p.dim() == 2]
+    others = [param for param in model.parameters() if param not in set(hidden)]
+    return [torch.optim.Muon(hidden, **ADJUSTED), torch.optim.AdamW(others, **OPTIONS)]
 
 
 RUNS: dict[str, Callable[[torch.nn.Module], list[torch.optim.Optimizer]]] = {
     "torch's Muon and AdamW": torchs_pair,
-    "FusedMuon": lambda model: [FusedMuon(muon_groups(model), **ADJUSTED)],
+    "FusedMuon": lambda model: [FusedMuon(model, **ADJUSTED)],
     "FusedMuon, 8-bit state": lambda model: [
-        FusedMuon(muon_groups(model), **ADJUSTED, state_dtype=torch.int8)
+        FusedMuon(model, **ADJUSTED, state_dtype=torch.int8)
     ],
 }
 

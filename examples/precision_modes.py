@@ -20,7 +20,7 @@ MODES: dict[str, tuple[torch.dtype, dict[str, Any], str]] = {
     "fp32": (torch.float32, {}, "-"),
     "bf16": (torch.bfloat16, {}, "-"),
     "bf16, master weights": (torch.bfloat16, {"master_weights": True}, "--"),
-    "bf16, stochastic rounding": (torch.bfloat16, {"stochastic_rounding": True}, ":"),
+    "bf16, rounded to nearest": (torch.bfloat16, {"stochastic_rounding": False}, ":"),
     "bf16, 7 bytes": (torch.bfloat16, {"state_dtype": torch.int8, "extra_weight_bits": 8}, "-."),
 }
 PEER = "fp32, bitsandbytes' 8-bit state"
@@ -48,7 +48,7 @@ def losses(mode: str, seed: int, options: argparse.Namespace) -> dict[int, float
     corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
     pretrained = model.state_dict()
     optimizer = optimizer_for(mode, model.to(MODES[mode][0]), options.lr)
-    if MODES[mode][1].keys() & {"master_weights", "extra_weight_bits"}:
+    if "master_weights" in MODES[mode][1]:
         optimizer.set_master_weights(model, pretrained)
     compute_in_float32(model)
     schedule = torch.optim.lr_scheduler.LinearLR(optimizer, 1, 1 - options.decay, options.steps)

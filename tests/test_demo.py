@@ -10,8 +10,8 @@ def demo(*arguments, **options):
 
 
 def held_out_losses(output):
-    assert re.search(r"Fused\w+ [\d.]+ ms, torch's .* [\d.]+ ms", output)
-    return map(float, re.search(r"([\d.]+) before, ([\d.]+) after", output).groups())
+    """Before, after our run, and after torch's."""
+    return map(float, re.findall(r"loss(?: before:)? (\d+\.\d+)", output))
 
 
 def test_the_built_in_model_learns_a_text_saved_on_windows(tmp_path):
@@ -19,11 +19,11 @@ def test_the_built_in_model_learns_a_text_saved_on_windows(tmp_path):
     text.write_bytes(("Où est le café ?\r\n" * 200).encode("utf-8-sig"))
     # Compiling the model takes most of a minute; the slow test below does.
     environment = {"TORCHDYNAMO_DISABLE": "1", "HF_HUB_OFFLINE": "1"}
-    arguments = ["--model", "tiny", "--optimizer", "lamb", "--seven-bytes", "--text", text]
+    arguments = ["--model", "tiny", "--optimizer", "lamb", "--text", text]
     result = demo(*arguments, env=environment)
-    before, after = held_out_losses(result.stdout)
-    assert after < before - 1
-    assert "with weight and gradient: 7.02" in result.stdout
+    before, *after = held_out_losses(result.stdout)
+    assert len(after) == 2 and max(after) < before - 1
+    assert re.search(r"FusedLamb: .* 7.02 bytes a parameter, [\d.]+ ms", result.stdout)
 
 
 def test_a_file_that_is_not_utf_8_is_named(tmp_path):
@@ -35,8 +35,9 @@ def test_a_file_that_is_not_utf_8_is_named(tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("optimizer", ["adam", "lion", "lamb", "muon"])
 def test_distilgpt2_learns(optimizer):
-    before, after = held_out_losses(demo("--optimizer", optimizer, timeout=1200).stdout)
-    assert after < before - 0.3
+    before, ours, exact = held_out_losses(demo("--optimizer", optimizer, timeout=1200).stdout)
+    assert ours < before - 0.3
+    assert optimizer != "adam" or ours == pytest.approx(exact, abs=0.01)
 
 
 @pytest.mark.slow
@@ -46,29 +47,30 @@ def test_the_plot_of_precision_modes(tmp_path):
     output = run_python("examples/precision_modes.py", *arguments).stdout
     found = re.findall(r"^(.+): ([\d.]+) before, ([\d.]+) after", output, re.MULTILINE)
     gains = {mode: float(before) - float(after) for mode, before, after in found}
-    assert gains["bf16, stochastic rounding"] == pytest.approx(gains["fp32"], rel=0.2)
-    assert gains["bf16, 7 bytes"] == pytest.approx(gains["fp32"], rel=0.1)
-    assert gains["bf16"] < 0.7 * gains["fp32"]
+    assert gains["bf16"] == pytest.approx(gains["fp32"], rel=0.2)
+    assert gains["bf16, 7 bytes"] == pytest.approx(gains["fp32"], rel=0.2)
+    assert gains["bf16, rounded to nearest"] < 0.7 * gains["fp32"]
     assert plot.read_bytes().startswith(b"\x89PNG")
 
 
-def last_losses(tmp_path, *arguments):
-    only = ["--only", "fp32", "bf16, 7 bytes", "--out", tmp_path / "plot.png"]
+def last_losses(tmp_path, mode, *arguments):
+    only = ["--only", "fp32", mode, "--out", tmp_path / "plot.png"]
     output = run_python("examples/precision_modes.py", *arguments, *only, timeout=1800).stdout
     found = [float(loss) for loss in re.findall(r"([\d.]+) after", output)]
     return found[: len(found) // 2], found[len(found) // 2 :]
 
 
 @pytest.mark.slow
-def test_a_fine_tune_in_seven_bytes_ends_where_float32_does(tmp_path):
-    exact, ours = last_losses(tmp_path)
-    assert ours == pytest.approx(exact, abs=0.02)
+@pytest.mark.parametrize("mode", ["bf16", "bf16, 7 bytes"])
+def test_a_fine_tune_ends_where_float32_does(tmp_path, mode):
+    exact, ours = last_losses(tmp_path, mode)
+    assert ours == pytest.approx(exact, abs=0.01)
 
 
 @pytest.mark.slow
 def test_so_does_a_run_from_scratch(tmp_path):
     arguments = ["--model=tiny", "--steps=2000", "--lr=2e-3", "--decay", "--seeds=3"]
-    exact, ours = last_losses(tmp_path, *arguments)
+    exact, ours = last_losses(tmp_path, "bf16, 7 bytes", *arguments)
     assert sum(ours) / 3 <= max(exact)
 
 

@@ -1,6 +1,7 @@
 """What only a GPU can show. These skip without one, and `make gpu-check` fails on a skip."""
 
 import concurrent.futures
+import gc
 import math
 import warnings
 
@@ -11,7 +12,7 @@ from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS, Muon, params_of
+from tests.support.training import OPTIMIZERS, Muon, ones, params_of
 from torchops_ds.optim import FusedAdam
 
 from . import limits
@@ -290,6 +291,32 @@ def test_fsdp2_and_a_norm_group_on_one_rank_of_nccl(gpu, kind, monkeypatch):
         torch.testing.assert_close(*results)
     finally:
         dist.destroy_process_group()
+
+
+def test_a_state_goes_to_another_process(gpu):
+    state = twins(FusedAdam, gpu)[0].state_dict()["state"]
+    with torch.multiprocessing.get_context("spawn").Pool(1) as pool:
+        assert pool.apply(sums_of, (state,)) == sums_of(state)
+
+
+def sums_of(state):
+    return [tensor.double().sum().item() for each in state.values() for tensor in each.values()]
+
+
+def test_a_state_that_a_side_stream_reads_outlives_its_optimizer(gpu):
+    (param,) = ones(gpu, size=1 << 20)
+    optimizer, side = FusedAdam([param]), torch.cuda.Stream()
+    optimizer.step()
+    side.wait_stream(torch.cuda.current_stream())
+    with torch.cuda.stream(side):
+        occupy_the_stream()
+        copy = optimizer.state[param]["exp_avg"].clone()
+    optimizer.state[param]["exp_avg"].record_stream(side)
+    del optimizer
+    gc.collect()
+    torch.zeros(2 << 20, device=gpu)  # of the size that the state had
+    torch.cuda.synchronize()
+    assert_all(copy, 0.1)
 
 
 def test_a_flag_on_the_first_gpu_for_tensors_on_the_last(gpu):

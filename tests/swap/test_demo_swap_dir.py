@@ -26,14 +26,14 @@ def demo(monkeypatch):
 def test_every_loss_is_the_same(demo, disk, monkeypatch, capsys):
     losses, files = [], []
 
-    def record_instead(function, **_):
+    def record_instead(function, disable, **_):
         def run(*arguments):
             if (loss := function(*arguments)) is not None:
                 losses.append(loss.item())
                 files.extend(file.read_bytes() for file in disk.iterdir())
             return loss
 
-        return run
+        return function if disable else run
 
     monkeypatch.setattr(torch, "compile", record_instead)
     demo()
@@ -55,5 +55,6 @@ def test_the_compiled_demo_reports_the_same_losses(disk):
         run_python("examples/finetune.py", *TINY, *flags).stdout.splitlines()
         for flags in ([], ["--swap-dir", disk])
     ]
-    assert outputs[0][1].startswith("Held-out loss") and outputs[0][1] == outputs[1][1]
+    plain, swapped = (lines[2].split(",")[0] for lines in outputs)
+    assert plain.startswith("FusedAdamW: held-out loss") and plain == swapped
     assert not list(disk.iterdir())
