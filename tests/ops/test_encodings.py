@@ -43,7 +43,7 @@ def test_codes_and_scales_are_the_formats(every_kernel, name, dtype):
     grad = of_every_size(64 if name == "sum" else 128).to(dtype) + 0  # the sign of 0 is free
     param = torch.zeros_like(grad, device=every_kernel)
     param.grad = grad.to(every_kernel)
-    options = {"state_dtype": torch.int8, "extra_weight_bits": 8}
+    options = {"state_dtype": torch.int8, "extra_weight_bits": 8, "rounding_seed": 0}
     optimizer = (
         FusedAdagrad([param], **options)
         if name == "sum"
@@ -51,9 +51,11 @@ def test_codes_and_scales_are_the_formats(every_kernel, name, dtype):
     )
     optimizer.step()
     codes, scales = (optimizer.state[param][name + end].cpu() for end in ("_codes", "_scales"))
-    chance = (rounding.draw(grad, 0, torch.tensor(1)) % 2**20).double() / 2**20
+    bits = rounding.draw(grad, 0, torch.tensor(1))
+    chance = (bits % 2**20).double() / 2**20
     coarse = formats.rounded(grad.float() ** 2 if name == "sum" else grad, 3, chance)
-    assert_same_bits((codes, scales), formats.encode(coarse, codes.dtype))
+    expected = formats.encode(coarse, codes.dtype, rounding.remixed_dither(bits))
+    assert_same_bits((codes, scales), expected)
     assert len(codes.unique()) == 256 and len(scales.unique()) > 150
 
 
@@ -136,7 +138,7 @@ def test_extra_bits_are_the_formats(every_kernel, bits):
     grad = of_every_size(120).bfloat16()
     param = torch.zeros_like(grad, device=every_kernel)
     param.grad = grad.to(every_kernel)
-    optimizer = FusedSGD([param], lr=1 / 3, extra_weight_bits=bits)
+    optimizer = FusedSGD([param], lr=1 / 3, extra_weight_bits=bits, rounding_seed=0)
     optimizer.step()
     chance = (rounding.draw(grad, 0, torch.tensor(1)) % 256).double() / 256
     expected = formats.rounded(0 - grad.float() * (1 / 3), 7 + bits, chance)

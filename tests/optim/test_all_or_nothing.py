@@ -49,7 +49,7 @@ FAULTS = {
     "sparse gradient": lambda param, state, group: setattr(param, "grad", param.grad.to_sparse()),
     "integer step": lambda param, state, group: state.update(step=state["step"].long()),
     "short moment": _last_state(lambda x: x[:2]),
-    "float64 moment": _last_state(torch.Tensor.double),
+    "integer moment": _last_state(torch.Tensor.int),
     "listed twice": lambda param, state, group: group["params"].append(param),
     "negative lr": lambda param, state, group: group.update(lr=-1),
     "tensor lr": lambda param, state, group: group.update(lr=torch.tensor(-1.0)),
@@ -117,8 +117,8 @@ def test_a_fault_that_comes_after_compiling(fault, backend, fresh_compiler):
 
 def test_a_bad_seed_in_the_last_group():
     optimizer = train(build(FusedAdam, "stochastic", "cpu"), [0])
-    optimizer.param_groups[1]["rounding_seed"], before = None, snapshot(optimizer)
-    with pytest.raises(ValueError, match="rounding_seed: expected an int, got None"):
+    optimizer.param_groups[1]["rounding_seed"], before = 0.5, snapshot(optimizer)
+    with pytest.raises(ValueError, match="rounding_seed: expected an int or None, got 0.5"):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
 
