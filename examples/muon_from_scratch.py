@@ -23,9 +23,7 @@ def torchs_pair(model: torch.nn.Module) -> list[torch.optim.Optimizer]:
 RUNS: dict[str, Callable[[torch.nn.Module], list[torch.optim.Optimizer]]] = {
     "torch's Muon and AdamW": torchs_pair,
     "FusedMuon": lambda model: [FusedMuon(model, **ADJUSTED)],
-    "FusedMuon, 8-bit state": lambda model: [
-        FusedMuon(model, **ADJUSTED, state_dtype=torch.int8)
-    ],
+    "FusedMuon, 8-bit state": lambda model: [FusedMuon(model, **ADJUSTED, state_dtype=torch.int8)],
 }
 
 

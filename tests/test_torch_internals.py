@@ -148,7 +148,9 @@ def test_set_state_dict_is_known():
 
     model, seen = torch.nn.Linear(1, 1), []
     optimizer = torch.optim.Adam(model.parameters())
-    optimizer.register_state_dict_pre_hook(lambda _: seen.append(internals.is_within_set_state_dict()))
+    optimizer.register_state_dict_pre_hook(
+        lambda _: seen.append(internals.is_within_set_state_dict())
+    )
     saved = state_dict.get_optimizer_state_dict(model, optimizer)
     options = state_dict.StateDictOptions(full_state_dict=True)
     state_dict.set_optimizer_state_dict(model, optimizer, saved, options=options)

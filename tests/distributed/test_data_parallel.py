@@ -78,9 +78,9 @@ def test_ddp(two_ranks, kind):
 
 @each_optimizer_in_time
 def test_ddp_replicas_round_alike(two_ranks, kind):
-    first, second = two_ranks.run(ddp, kind, torch.bfloat16, stochastic_rounding=True)
+    first, second = two_ranks.run(ddp, kind, torch.bfloat16)
     training.assert_same(first, second)
-    nearest, _ = two_ranks.run(ddp, kind, torch.bfloat16)
+    nearest, _ = two_ranks.run(ddp, kind, torch.bfloat16, stochastic_rounding=False)
     assert not first["tensors"][0]["param"].equal(nearest["tensors"][0]["param"])
 
 

@@ -229,13 +229,22 @@ def load_in_part(sharded, folder, layout, options):
 
 
 @pytest.mark.parametrize("sharded", [False, True])
-@pytest.mark.parametrize("layout", [{}, {"flatten_optimizer_state_dict": True}], ids=["nested", "flat"])
+@pytest.mark.parametrize(
+    "layout", [{}, {"flatten_optimizer_state_dict": True}], ids=["nested", "flat"]
+)
 @pytest.mark.parametrize(
     ("before", "after"),
-    [({"state_dtype": None}, {}), ({}, {"state_dtype": None}), ({"extra_weight_bits": 16}, {}), (FLOAT, {"state_dtype": None})],
+    [
+        ({"state_dtype": None}, {}),
+        ({}, {"state_dtype": None}),
+        ({"extra_weight_bits": 16}, {}),
+        (FLOAT, {"state_dtype": None}),
+    ],
     ids=str,
 )
-def test_a_partial_load_of_another_encoding_is_refused(one_rank, tmp_path, sharded, layout, before, after):
+def test_a_partial_load_of_another_encoding_is_refused(
+    one_rank, tmp_path, sharded, layout, before, after
+):
     one_rank.run(save, FusedAdam, sharded, tmp_path, layout, before)
     one_rank.run(load_in_part, sharded, tmp_path, layout, after)
 
@@ -250,7 +259,9 @@ def load_a_full_state_dict(before, after):
 
 @pytest.mark.filterwarnings("ignore:.*turn off")
 @pytest.mark.parametrize(
-    ("before", "after"), [({}, {"extra_weight_bits": 0, "state_dtype": None}), (FLOAT, {}), ({}, FLOAT)], ids=str
+    ("before", "after"),
+    [({}, {"extra_weight_bits": 0, "state_dtype": None}), (FLOAT, {}), ({}, FLOAT)],
+    ids=str,
 )
 def test_a_full_state_dict_brings_its_encoding(one_rank, before, after):
     one_rank.run(load_a_full_state_dict, before, after)
@@ -263,6 +274,8 @@ def step_under_fsdp1(options):
         FusedAdam(wrapped.parameters(), **options)
 
 
-@pytest.mark.parametrize("options", [{"state_dtype": torch.int8}, {"extra_weight_bits": 8}], ids=str)
+@pytest.mark.parametrize(
+    "options", [{"state_dtype": torch.int8}, {"extra_weight_bits": 8}], ids=str
+)
 def test_fsdp1_is_refused(two_ranks, options):
     two_ranks.run(step_under_fsdp1, options)

@@ -100,7 +100,9 @@ def test_so_does_a_mesh_of_two_axes(four_ranks, placements):
 @pytest.mark.parametrize("placement", [Shard(0), Shard(1), Shard(2)], ids=str)
 def test_so_do_stacks_and_whole_experts_stay_on_their_rank(two_ranks, placement):
     shapes, stacked = [(3, 4, 9), (1, 6, 2)], {"matrices": "stacked"}
-    for weights, collectives, _ in two_ranks.run(stepped, shapes, [placement], {"world": 2}, **stacked):
+    for weights, collectives, _ in two_ranks.run(
+        stepped, shapes, [placement], {"world": 2}, **stacked
+    ):
         assert_same(weights, stepped(shapes, **stacked)[0])
         assert (collectives == 0) is (placement == Shard(0))
 
@@ -136,7 +138,7 @@ def matrices_taken_inside_backward():
         Muon(model.parameters()).step_in_backward(),
     ):
         loss.backward()
-    return [len(call.args[0]) for call in work.call_args_list]
+    return [len(call.args[0]) for call in work.call_args_list if call.args[0]]
 
 
 def test_inside_backward_too_each_rank_takes_half(two_ranks):
@@ -148,7 +150,7 @@ def with_a_bad_moment():
     optimizer = Muon(model.parameters())
     before, state = train(model, optimizer, [0]), optimizer.state[model[0].bias]
     with (
-        mock.patch.dict(state, exp_avg=state["exp_avg"].double()),
+        mock.patch.dict(state, exp_avg=state["exp_avg"].int()),
         pytest.raises(ValueError, match=r"exp_avgs\[0\]: expected"),
     ):
         optimizer.step()

@@ -27,7 +27,9 @@ from torchops_ds.optim import FusedAdam, FusedMuon
 @pytest.fixture(params=["beside", "host", "file"])
 def store(request, tmp_path):
     """The options that put the state there."""
-    return {"beside": {}, "host": {"cpu_offload": True}, "file": {"swap_dir": tmp_path}}[request.param]
+    return {"beside": {}, "host": {"cpu_offload": True}, "file": {"swap_dir": tmp_path}}[
+        request.param
+    ]
 
 
 def test_moments_that_are_assigned_replace_the_codes(device, prepare, store):
@@ -35,7 +37,9 @@ def test_moments_that_are_assigned_replace_the_codes(device, prepare, store):
     optimizer = prepare(FusedAdam([param], lr=0.1, state_dtype=int8, **store))
     for _ in range(10):
         optimizer.step()
-    optimizer.state[param].update(exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param))
+    optimizer.state[param].update(
+        exp_avg=torch.zeros_like(param), exp_avg_sq=torch.zeros_like(param)
+    )
     before, param.grad = param.detach().clone(), -param.grad
     optimizer.step()
     exact = 0.1 * (0.1 / (1 - 0.9**11)) / (0.001 / (1 - 0.999**11)) ** 0.5
@@ -58,7 +62,11 @@ def test_a_checkpoint_has_what_was_assigned(make):
 @each_optimizer
 @pytest.mark.parametrize(
     "change",
-    [{"master_weights": True, "state_dtype": float32}, {"master_weights": True}, {"state_dtype": float32}],
+    [
+        {"master_weights": True, "state_dtype": float32},
+        {"master_weights": True},
+        {"state_dtype": float32},
+    ],
     ids=str,
 )
 def test_options_that_change_in_a_run_convert_the_state(make, store, change):
@@ -141,7 +149,9 @@ def test_a_state_that_a_checkpoint_lacks_is_told(make, name):
 
 
 @pytest.mark.parametrize("make", [FusedAdam, Amsgrad])
-@pytest.mark.parametrize(("dtype", "options"), [(float32, {"state_dtype": int8}), (bfloat16, {})], ids=str)
+@pytest.mark.parametrize(
+    ("dtype", "options"), [(float32, {"state_dtype": int8}), (bfloat16, {})], ids=str
+)
 def test_a_variance_that_is_rounded_to_zero_does_not_divide(device, make, dtype, options):
     (param,) = ones(device, dtype=dtype, size=256)
     optimizer = make([param], eps=0, betas=(0.9, 0.95), **options)
@@ -179,7 +189,9 @@ def test_float32_weights_go_in_and_out_with_little_memory(bits):
     weights, count = model.state_dict(), model.weight.numel()
     optimizer = train(FusedAdam(model.bfloat16().parameters(), extra_weight_bits=bits), [0])
     assert bytes_allocated_at_most(lambda: optimizer.set_master_weights(model, weights)) < count
-    assert 4 * count <= bytes_allocated_at_most(lambda: optimizer.fp32_state_dict(model)) < 5 * count
+    assert (
+        4 * count <= bytes_allocated_at_most(lambda: optimizer.fp32_state_dict(model)) < 5 * count
+    )
 
 
 def test_tensors_that_join_one_by_one_cost_no_more_than_their_number():

@@ -218,9 +218,7 @@ def test_what_the_constructors_refuse():
         refusal(FusedAdam, params=groups),
         refusal(FusedAdam, state_dtype="float8"),
         refusal(FusedAdam, state_dtype=torch.float64),
-        refusal(FusedAdam, torch.float16, stochastic_rounding=True),
         refusal(FusedAdam, torch.bfloat16, stochastic_rounding=True, master_weights=True),
-        refusal(FusedAdam, torch.bfloat16, stochastic_rounding=True, state_dtype=torch.float16),
     ]
     assert_expected_inline(
         "\n".join(messages),
@@ -243,9 +241,7 @@ FusedAdam: max_grad_norm: expected a number >= 0, got -1
 FusedAdam: max_grad_norm: expected one value for all groups (0.0 in the first), as the norm spans them, got 2
 FusedAdam: state_dtype: expected None, or float32, bfloat16, float16, float64 or int8, as torch's dtype or by name, got 'float8'
 FusedAdam: params[0]: expected float64 if and only if state_dtype is (it is float64), got float32
-FusedAdam: params[0]: expected bfloat16 or float32 with stochastic_rounding, got float16
-FusedAdam: stochastic_rounding: expected False with master_weights, unless state_dtype is bfloat16 (nothing to round), got True
-FusedAdam: state_dtype: expected bfloat16 or float32 with stochastic_rounding, got float16""",
+FusedAdam: stochastic_rounding: expected None with master_weights, unless state_dtype has 16 bits (nothing to round), got True""",
     )
 
 

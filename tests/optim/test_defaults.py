@@ -159,7 +159,9 @@ def test_adamw_takes_the_steps_of_torchs(device, prepare, arguments):
         for make, dtype in [(FusedAdamW, torch.float32), (torch.optim.AdamW, torch.float64)]
     )
     found, expected = snapshot(train(prepare(ours), range(5))), snapshot(train(theirs, range(5)))
-    torch.testing.assert_close(found, expected, check_dtype=False, check_device=False, rtol=1e-5, atol=1e-6)
+    torch.testing.assert_close(
+        found, expected, check_dtype=False, check_device=False, rtol=1e-5, atol=1e-6
+    )
 
 
 @pytest.mark.parametrize("source", [torch.optim.Adam, torch.optim.AdamW])

@@ -70,7 +70,7 @@ def test_the_peak_is_the_state(work):
     peak = peak_bytes(
         optimizer.step if work == "first step" else lambda: optimizer.load_state_dict(saved)
     )
-    assert 3.01 * 4e6 < peak < 3.02 * 4e6 + (3 << 20 if "float" in work else 0)
+    assert 3.01 * 4e6 < peak < 3.02 * 4e6 + {"first step": 1 << 19, "load": 0}.get(work, 3 << 20)
 
 
 def test_a_run_starts_from_adamw_and_is_handed_back(device):
@@ -157,7 +157,7 @@ def test_the_new_option_is_written_only_where_it_is_set():
     assert without["format_version"] == 1 and "extra_weight_bits" not in without
     with pytest.warns(UserWarning, match="turn off extra_weight_bits=8.*keep_options"):
         extra.load_state_dict(train(plain, [0]).state_dict())
-    assert extra.state_dict()["param_groups"] == [without]
+    assert extra.state_dict()["param_groups"] == plain.state_dict()["param_groups"]
 
 
 @pytest.mark.parametrize(

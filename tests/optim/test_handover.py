@@ -44,7 +44,8 @@ def test_options_that_a_load_turns_off_are_named(device, any_class):
 @pytest.mark.parametrize(
     ("ours", "theirs", "named"),
     [
-        ({"stochastic_rounding": True}, {}, "stochastic_rounding=True"),
+        ({"stochastic_rounding": True}, {"stochastic_rounding": False}, "stochastic_rounding=True"),
+        ({"stochastic_rounding": True}, {}, None),
         ({"state_dtype": "float32"}, {}, "state_dtype=torch.float32"),
         ({"state_dtype": "float32"}, {"state_dtype": "bfloat16"}, "state_dtype=torch.float32"),
         ({"max_grad_norm": 2}, {"max_grad_norm": math.inf}, "max_grad_norm=2"),
@@ -81,9 +82,9 @@ def test_kept_masters_accumulate_small_steps(device, any_class):
 def test_keep_options_converts_between_all_float_modes(device, make):
     for source_mode, mode in itertools.product(FLOAT_MODES, repeat=2):
         source = train(build(make, source_mode, device), [0, 1])
-        target = build(make, mode, device, keep_options=True)
+        target = build(make, mode, device, keep_options=True, rounding_seed=7)
         target.load_state_dict(through_a_file(source))
-        native = train(build(make, mode, device), [0])
+        native = train(build(make, mode, device, rounding_seed=7), [0])
         assert target.state_dict()["param_groups"] == native.state_dict()["param_groups"]
         for ours, theirs, like in zip(*map(snapshot, (target, source, native)), strict=True):
             theirs = {"master_param": ours["p"], **theirs, "p": ours["p"]}

@@ -125,7 +125,7 @@ def test_a_group_that_changes_its_rule_starts_its_state_anew():
 
 
 def momentum_in(state):
-    if "momentum_buffer" in state:
+    if "momentum_buffer_fine_codes" not in state:
         return state["momentum_buffer"].double().cpu()
     codes, scales = state["momentum_buffer_fine_codes"], state["momentum_buffer_scales"]
     return formats.decode_fine(codes.cpu(), scales.cpu())

@@ -25,7 +25,20 @@ def named(model, choice):
 
 def matrices_under_adamw(model):
     params = dict(model.named_parameters())
-    return {name for name, found in choices(model).items() if found == "AdamW" and params[name].dim() > 1}
+    return {
+        name
+        for name, found in choices(model).items()
+        if found == "AdamW" and params[name].dim() > 1
+    }
+
+
+class WithoutBfloat16(torch.utils._python_dispatch.TorchDispatchMode):
+    """Torch's Muon multiplies in bfloat16, which would hide errors of several percent."""
+
+    def __torch_dispatch__(self, op, types, arguments=(), options=None):
+        if options and options.get("dtype") == torch.bfloat16:
+            options = {**options, "dtype": torch.float32}
+        return op(*arguments, **(options or {}))
 
 
 def test_a_mixture_of_experts_moves_as_under_torchs_muon_and_adamw(device, prepare):
@@ -43,14 +56,11 @@ def test_a_mixture_of_experts_moves_as_under_torchs_muon_and_adamw(device, prepa
             other.grad = mine.grad
         for matrix, grad in zip(slices, (g for stack in stacks for g in stack.grad), strict=True):
             matrix.grad = grad
-        muon.step(), adamw.step()
+        with WithoutBfloat16():
+            muon.step(), adamw.step()
     for name, mine in ours.named_parameters():
-        other, first = theirs.get_parameter(name), start.get_parameter(name)
-        if name.startswith("experts"):  # torch multiplies in bfloat16
-            errors = (mine - other).norm(dim=(-2, -1)) / (other - first).norm(dim=(-2, -1))
-            assert errors.max() < 0.04
-        else:
-            torch.testing.assert_close(mine, other)
+        assert (mine - start.get_parameter(name)).abs().max() > 0.01
+        torch.testing.assert_close(mine, theirs.get_parameter(name))
 
 
 @pytest.mark.parametrize("options", [{}, {"cpu_offload": True}], ids=str)
@@ -90,7 +100,11 @@ def test_a_bare_tensor_of_three_dimensions_is_refused_until_its_group_says_what_
 def test_tensors_that_look_like_a_whole_model_are_refused():
     model = nn.Sequential(nn.Embedding(5, 4), nn.Linear(4, 4), nn.Linear(4, 5))
     matrices, vectors = ([p for p in model.parameters() if p.dim() == n] for n in (2, 1))
-    for params in (model.parameters(), model.named_parameters(), [{"params": matrices}, {"params": vectors}]):
+    for params in (
+        model.parameters(),
+        model.named_parameters(),
+        [{"params": matrices}, {"params": vectors}],
+    ):
         with pytest.raises(ValueError, match=r"FusedMuon\(model\).*use_muon=True.* got 3 matrices"):
             FusedMuon(params)
     assert repr(FusedMuon(model.parameters(), use_muon=True)).count(": Muon") == 3
@@ -111,7 +125,9 @@ def test_one_cycle_cycles_the_momentum_of_both_rules():
         torch.manual_seed(0)
         layer = nn.Linear(4, 6)
         optimizers = [build(layer) for build in builders]
-        schedules = [torch.optim.lr_scheduler.OneCycleLR(each, 0.1, total_steps=9) for each in optimizers]
+        schedules = [
+            torch.optim.lr_scheduler.OneCycleLR(each, 0.1, total_steps=9) for each in optimizers
+        ]
         for seed in range(8):
             give_grads(layer.parameters(), seed)
             for each in (*optimizers, *schedules):
@@ -167,14 +183,19 @@ def from_transformers(name, **options):
         (
             "BertForSequenceClassification",
             {},
-            ["classifier", *(f"bert.embeddings.{x}_embeddings" for x in ("word", "position", "token_type"))],
+            [
+                "classifier",
+                *(f"bert.embeddings.{x}_embeddings" for x in ("word", "position", "token_type")),
+            ],
         ),
     ],
 )
 def test_of_a_language_model_only_the_ends_get_adamw(name, options, expected):
     model = from_transformers(name, **options)
     assert matrices_under_adamw(model) == {f"{module}.weight" for module in expected}
-    stacks = {f"model.layers.mlp.experts.{x}_proj" for x in ("gate_up", "down") if "Mixtral" in name}
+    stacks = {
+        f"model.layers.mlp.experts.{x}_proj" for x in ("gate_up", "down") if "Mixtral" in name
+    }
     assert named(model, "Muon, stacked") == stacks and not named(model, "Muon, flattened")
 
 
@@ -190,7 +211,10 @@ def test_lora_adapters_get_muon_but_for_those_of_the_ends():
 
 @pytest.mark.parametrize(
     ("name", "expected"),
-    [("resnet18", {"fc.weight"}), ("vit_tiny_patch16_224", {"cls_token", "pos_embed", "head.weight"})],
+    [
+        ("resnet18", {"fc.weight"}),
+        ("vit_tiny_patch16_224", {"cls_token", "pos_embed", "head.weight"}),
+    ],
 )
 def test_image_models(name, expected):
     import timm

@@ -139,9 +139,9 @@ def hundred_small_steps(device, **options):
 
 
 def test_an_update_too_small_for_bfloat16_accumulates(device):
-    assert (hundred_small_steps(device) == 1).all()
+    assert (hundred_small_steps(device, stochastic_rounding=False) == 1).all()
     assert (hundred_small_steps(device, master_weights=True) == 0.98828125).all()
-    assert abs(hundred_small_steps(device, stochastic_rounding=True).mean() - 0.99) < 2e-4
+    assert abs(hundred_small_steps(device).mean() - 0.99) < 2e-4
 
 
 @each_optimizer

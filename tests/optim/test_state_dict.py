@@ -115,7 +115,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
         return str(error.value)
 
     messages = [
-        refusal(lambda saved: saved["param_groups"][1].update(format_version=3)),
+        refusal(lambda saved: saved["param_groups"][1].update(format_version=5)),
         refusal(lambda saved: saved["param_groups"][1].update(amsgrad=0.5)),
         refusal(lambda saved: saved["param_groups"].pop()),
         refusal(lambda saved: saved["param_groups"][1]["params"].pop()),
@@ -127,7 +127,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-FusedAdam: format_version: expected at most 2 (upgrade torchops_ds to load this), got 3
+FusedAdam: format_version: expected at most 4 (upgrade torchops_ds to load this), got 5
 FusedAdam: amsgrad: expected True or False, got 0.5
 FusedAdam: state_dict['param_groups']: expected 2 groups, got 1
 FusedAdam: state_dict['param_groups'][1]: expected 2 parameters, got 1
@@ -143,7 +143,8 @@ FusedAdam: state_dict: expected an optimizer's, with the keys 'state' and 'param
 def test_format_1_still_resumes(make, mode):
     """The file holds what the first release stored after three steps, and had after six."""
     stored = torch.load(Path(__file__).with_name("format_1.pt"))[make.__name__, mode]
-    optimizer = make(two_groups([torch.nn.Parameter(value) for value in stored["params"]]))
+    params = [torch.nn.Parameter(value) for value in stored["params"]]
+    optimizer = make(two_groups(params), stochastic_rounding=False)  # the default of that release
     optimizer.load_state_dict(stored["state_dict"])
     for grads in stored["grads"]:
         for param, grad in zip(params_of(optimizer), grads, strict=True):

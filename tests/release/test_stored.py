@@ -147,8 +147,12 @@ def test_a_distributed_checkpoint(one_rank, two_ranks, release, name):  # noqa: 
         assert_same_outcome(alone["saved"], expected["saved"])
     else:  # its blocks are other ones
         assert_same_bits(alone["saved"]["weights"], expected["saved"]["weights"])
-        for ours, theirs in zip(alone["after"]["weights"], expected["after"]["weights"], strict=True):
-            torch.testing.assert_close(ours, theirs, rtol=3 * torch.finfo(ours.dtype).eps, atol=0.012)
+        for ours, theirs in zip(
+            alone["after"]["weights"], expected["after"]["weights"], strict=True
+        ):
+            torch.testing.assert_close(
+                ours, theirs, rtol=3 * torch.finfo(ours.dtype).eps, atol=0.012
+            )
 
 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")

@@ -39,21 +39,17 @@ def test_every_rule_from_a_file_in_one_graph(disk, fresh_compiler, kind):
     assert_same_bits(*(each._reports.of_params for each in twins.optimizers))
 
 
-def test_a_layer_that_is_cast_is_refused_whole_and_can_go_on(disk):
+def test_the_state_follows_a_layer_that_is_cast(disk):
     twins = Twins(disk)
     twins.step()
 
     def cast(optimizer, params):
         params[3].data, params[3].grad = params[3].data.double(), None
-        params[3].grad = torch.ones_like(params[3])
-        before = snapshot(optimizer)
-        with pytest.raises(ValueError, match=r"exp_avgs\[1\]: expected float64"):
-            optimizer.step()
-        assert_same_bits(snapshot(optimizer), before)
-        del optimizer.state[params[3]]
 
     twins.each(cast)
     twins.step()
+    state = twins.swapped.state[twins.params[3]]
+    assert state["exp_avg"].dtype == torch.float64 and state["step"] == 2
 
 
 def test_a_parameter_that_is_replaced_again_and_again_leaves_nothing(disk):

@@ -29,7 +29,9 @@ class Model(nn.Module):
         """The loss."""
         tokens = torch.randint(11, (2, 64), generator=torch.Generator().manual_seed(step))
         x = self.embedding(tokens[0].to(self.head.weight.device))
-        return nn.functional.cross_entropy(self.head(self.norm(x + self.experts(x))), tokens[1].to(x.device))
+        return nn.functional.cross_entropy(
+            self.head(self.norm(x + self.experts(x))), tokens[1].to(x.device)
+        )
 
 
 def train(model, optimizers, steps):

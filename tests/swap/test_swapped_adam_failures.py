@@ -118,7 +118,7 @@ def test_a_bad_tensor_last_in_the_list_changes_nothing(disk):
     twins.give_gradients()
     state = twins.swapped.state[twins.params[3]]
     good = state["exp_avg"]
-    for state["exp_avg"] in (torch.zeros(3), good.double()):
+    for state["exp_avg"] in (torch.zeros(3), good.int()):
         with pytest.raises(ValueError, match=r"exp_avgs\[1\]: expected"):
             twins.swapped.step()
     state["exp_avg"] = good

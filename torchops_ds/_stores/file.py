@@ -126,6 +126,9 @@ class FileStore(StagedStore):
         self._pass(jobs, update)
         return joined(results)
 
+    def is_untidy(self) -> bool:
+        return super().is_untidy() or (self._places_since > 0 and len(self._files) > _MOST_FILES)
+
     def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
         arrays = list(arrays)
         self._counts.tidy(arrays)

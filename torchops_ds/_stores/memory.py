@@ -71,9 +71,6 @@ class Task(Protocol):
 
 
 class Pack:
-    buffer: torch.Tensor
-    """Its bytes, if an op may be given them."""
-
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.address, self.size, self.used = storage.data_ptr(), storage.nbytes(), 0
 
@@ -110,7 +107,7 @@ class Store:
     def __init__(self) -> None:
         self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
         self._places_when_tidy = self._places_since = 0
-        self._packs: weakref.WeakSet[Pack] = weakref.WeakSet()
+        self._buffers: dict[int, torch.Tensor] = {}
         self._counted = torch.empty(0, device="cpu")
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
@@ -120,10 +117,10 @@ class Store:
             size = sum(self._room(needs[index].nbytes) for index in members)
             buffer = self._versioned(torch.empty(size, dtype=torch.uint8, device=device))
             pack = Pack(storage := buffer.untyped_storage())
-            pack.buffer = buffer
             if buffer.is_cuda:
                 weakref.finalize(storage, _await_other_streams, device).atexit = False
-            self._packs.add(pack)
+            self._buffers[id(pack)] = buffer
+            weakref.finalize(pack, self._buffers.pop, id(pack)).atexit = False
             made.update({index: self._view(pack, storage, needs[index]) for index in members})
         for index, (like, dtype, value) in enumerate(needs):
             if index not in made:
@@ -135,7 +132,7 @@ class Store:
         return self.make(needs)
 
     def buffers(self) -> list[torch.Tensor]:
-        return [pack.buffer for pack in self._packs]
+        return list(self._buffers.values())
 
     def has_storage_of(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._places

@@ -47,7 +47,8 @@ def rounded_dtypes(group: Group, param_dtypes: Collection[torch.dtype]) -> list[
 
 def draws(group: Group, param_dtypes: Collection[torch.dtype]) -> bool:
     """Whether a step needs random bits."""
-    return is_encoded(group) or bool(rounded_dtypes(group, param_dtypes))
+    always = has_codes(group) or group.get("extra_weight_bits") == 8
+    return always or bool(rounded_dtypes(group, param_dtypes))
 
 
 def low_bits_name(group: Group) -> str | None:

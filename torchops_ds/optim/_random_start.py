@@ -25,7 +25,7 @@ def _table() -> torch.Tensor:
     return (draws.argsort(stable=True) % 256 - 128).to(torch.int8).repeat(2)
 
 
-def extra_bits(param: torch.Tensor, stream: int) -> Values:
+def extra_bits(param: torch.Tensor, stream: int, on_host: bool) -> Values:
     """The same on replicas, and for any world size. A weight of 0 stays exactly that."""
     weights = runs_of(_shards.local(param).detach())
     first = stream * 0x9E3779B1 + (
@@ -34,7 +34,8 @@ def extra_bits(param: torch.Tensor, stream: int) -> Values:
     table_on = functools.cache(_table().to)
 
     def values(run: slice) -> torch.Tensor:
-        weight, start = weights(run), (first + run.start) % _PERIOD
+        weight = weights(run).cpu() if on_host else weights(run)
+        start = (first + run.start) % _PERIOD
         bits = table_on(weight.device)[start : start + len(weight)]
         return bits * (weight.isfinite() & (weight != 0))
 

@@ -72,7 +72,13 @@ def _deliver(store: Store, orders: Sequence[_Order]) -> None:
 
 
 def _orders(
-    state: State, name: str, member: Member, dtype: torch.dtype, source: State, first: float
+    store: Store,
+    state: State,
+    name: str,
+    member: Member,
+    dtype: torch.dtype,
+    source: State,
+    first: float,
 ) -> list[_Order]:
     """For the array `name`, with what `source` has of it in any encoding, or else `first`."""
     param, group, stream = member
@@ -82,7 +88,7 @@ def _orders(
         if value is None:
             value = _conversion.low_bit_values(source, name, param)
         if value is None and name == EXTRAS[8]:
-            value = _random_start.extra_bits(param, stream)
+            value = _random_start.extra_bits(param, stream, store.on_host)
         elif value is None:
             value = param if name == MASTER else 0
         return [order._replace(value=value)]
@@ -126,7 +132,9 @@ def complete(
             given = {name: value for name, value in state.items() if value is not None}
             source = checked_arrays(owner, "state", given, param, family)
             for name, dtype in lacking.items():
-                orders += _orders(state, name, member, dtype, source, family.first_value(group))
+                orders += _orders(
+                    store, state, name, member, dtype, source, family.first_value(group)
+                )
     _deliver(store, orders)
     unused += [
         (order.state, name) for order in orders for name in _encoding.replaced_by(order.name)
@@ -184,7 +192,7 @@ def restore(store: Store, family: Family, checkpoint: Checkpoint, live: Any) -> 
             own = [
                 order
                 for name, dtype in arrays.items()
-                for order in _orders(state, name, member, dtype, saved, 0.0)
+                for order in _orders(store, state, name, member, dtype, saved, 0.0)
             ]
             now = live.get(param, {})
             new = [order for order in own if not _is_live(store, order, now.get(order.name))]
