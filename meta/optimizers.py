@@ -15,4 +15,4 @@ def fake_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor | N
         return torch.empty(call.count, 2, dtype=call.sum_dtype, device=call.device)
     if call.op.rule is not None and call.op.rule.measure_op:
         return torch.empty(call.count, dtype=torch.float32, device=call.device)
-    return None
+    return call.no_result()

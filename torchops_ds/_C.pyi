@@ -31,12 +31,16 @@ def check_call(op: str, values: list[Any], /) -> None: ...
 def check_slot(op: str, operands: Sequence[_Named], copy: tuple[str, Any], /) -> None: ...
 
 class Gatherer:
-    def __init__(self, rule: int, /) -> None: ...
-    def gather(self, groups: Any, state: Any, packs: list[Any], everyone: bool, /) -> Any:
+    def __init__(self, rule: int, format_options: Sequence[str], /) -> None: ...
+    def gather(
+        self, groups: Any, state: Any, packs: list[Any], describe: Any, everyone: bool, /
+    ) -> tuple[Any, ...] | str | None:
         """`_packed_step_`'s params, grads, packs, layout, settings and scalars.
 
-        False if some state has yet to be made, and None if the list ops must take the step.
-        `everyone` includes the parameters without a gradient.
+        A string says why that op cannot take the step, and None that some state has yet to be
+        made or converted. `describe(group, first_number)` is asked for a group's format whenever
+        one of its `format_options` has changed. `everyone` includes the parameters without a
+        gradient.
         """
 
 class Computed:

@@ -7,9 +7,10 @@ from typing import Any
 import torch
 
 from . import _C, _library
-from . import _torch_internals as internals
 from ._checks import dtype_text, refuse
-from ._rules import OPS
+from ._declarations import LIST_OPS, LIST_STEP, OPS
+from ._torch.dispatcher import argument_defaults
+from ._torch.tensors import example_values, storage_id
 
 # A tensor without an address on the host gets one far above them, in a range for its storage.
 _FIRST_ADDRESS, _STORAGE_SPACING = 1 << 60, 1 << 44
@@ -21,7 +22,7 @@ class _DecidedByData(Exception):
 
 def _examples(values: Sequence[Any]) -> list[Any]:
     """Not guards: checking must not make dynamic shapes static."""
-    if (found := internals.example_values(values)) is None:
+    if (found := example_values(values)) is None:
         raise _DecidedByData
     return found
 
@@ -44,7 +45,7 @@ def describe(tensor: torch.Tensor, storages: dict[int, int] | None = None) -> _C
         address = tensor.data_ptr()
     else:
         storages = {} if storages is None else storages
-        number = storages.setdefault(internals.storage_id(tensor), len(storages))
+        number = storages.setdefault(storage_id(tensor), len(storages))
         address = _FIRST_ADDRESS + number * _STORAGE_SPACING + offset * tensor.element_size()
     sizes, strides = rest[: tensor.dim()], rest[tensor.dim() :]
     return _C.Described(sizes, strides, *kind, address, readable, held, offset)
@@ -64,7 +65,9 @@ class Call:
 
     def __init__(self, op: str, *arguments: Any, **options: Any) -> None:
         self.op = OPS[op]
-        given = internals.argument_defaults(_library.overload(op))
+        """For `_list_step_`, this becomes the op whose work it does."""
+        self._is_list_step = op == LIST_STEP
+        given = argument_defaults(_library.overload(op))
         given.update(zip(self.op.meanings, arguments, strict=False), **options)
         storages: dict[int, int] = {}
 
@@ -82,11 +85,27 @@ class Call:
             for name, meaning in self.op.meanings.items()
         }
         grads = self.tensors("grads")
+        if self._is_list_step:
+            self._name_as_in_its_op(len(grads))
         expect_same_shapes(op, self.tensors("params"), grads)
         self.count = len(grads)
         self.device = grads[0].device if grads else torch.device("cpu")
         wide = any(grad.dtype == torch.float64 for grad in grads)
         self.sum_dtype = torch.float64 if wide else torch.float32
+
+    def _name_as_in_its_op(self, count: int) -> None:
+        self.op, values = OPS[LIST_OPS[self.values["op"]]], self.values
+        assert self.op.rule is not None
+        for number, name in enumerate(self.op.rule.states):
+            values[f"{name}s"] = values["states"][number * count : (number + 1) * count]
+        names = [each.name for each in self.op.rule.inputs]
+        values.update(zip(names, [*values["scalars"], *values["numbers"]], strict=True))
+
+    def no_result(self) -> torch.Tensor | None:
+        """`_list_step_` has one schema for every rule, so it always returns a tensor."""
+        return (
+            torch.empty(0, dtype=torch.float32, device=self.device) if self._is_list_step else None
+        )
 
     def tensors(self, name: str) -> list[torch.Tensor]:
         """A list, also where the op takes one tensor or none."""

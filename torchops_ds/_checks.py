@@ -2,11 +2,12 @@
 
 import contextlib
 from collections.abc import Iterator, Sequence
-from typing import NamedTuple, NoReturn
+from typing import Any, NamedTuple, NoReturn
 
 import torch
 
 from . import _C
+from ._values import plain
 
 NARROW_DTYPES = (torch.bfloat16, torch.float16)
 FLOAT_DTYPES = (torch.float32, *NARROW_DTYPES, torch.float64)
@@ -14,6 +15,13 @@ FLOAT_DTYPES = (torch.float32, *NARROW_DTYPES, torch.float64)
 
 def refuse(op: str, argument: str, expected: str, got: object) -> NoReturn:
     raise ValueError(f"{op}: {argument}: expected {expected}, got {got}")
+
+
+def refuse_after_half_a_step(owner: str) -> NoReturn:
+    raise RuntimeError(
+        f"{owner}: a step began and did not end, so only part of the weights and state may have "
+        "moved. Load a checkpoint of the model and of the optimizer."
+    )
 
 
 @contextlib.contextmanager
@@ -58,3 +66,26 @@ def checked(op: str, argument: str, value: float, valid: Range) -> float:
     if not (symbolic or valid.low <= value <= valid.high or (valid.takes_nan and value != value)):
         refuse(op, argument, valid.text, number_text(value))
     return value
+
+
+def check_number(owner: str, name: str, value: Any, valid: Range) -> None:
+    """Raise unless `value` is a valid number, or a float tensor with one element."""
+    if type(value) is not float:
+        value = plain(value)
+    if isinstance(value, torch.Tensor):
+        if value.numel() != 1 or not value.is_floating_point():
+            got = f"{dtype_text(value.dtype)} of shape {shape_text(value.shape)}"
+            refuse(owner, name, "a number or a one-element float tensor", got)
+        if value.is_cpu:  # any other value would have to be waited for
+            checked(owner, name, value.item(), valid)
+    elif isinstance(value, float | int):
+        checked(owner, name, float(value), valid)
+    else:
+        refuse(owner, name, valid.text, repr(value))
+
+
+def switch(owner: str, name: str, value: Any) -> bool:
+    """True or False, and no other true value: torch's classes take betas where ours take these."""
+    if plain(value) not in (True, False):
+        refuse(owner, name, "True or False", repr(value))
+    return bool(value)

@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 
-from . import _torch_internals as internals
+from ._torch import compiler, dispatcher
 
 NAMESPACE = "deepspeed"
 
@@ -39,8 +39,8 @@ def define(schemas: Sequence[str], uncapturable: Collection[str] = ()) -> list[s
 
     Returns the names of the ops. Inductor keeps those in `uncapturable` out of CUDA graphs.
     """
-    parsed = {schema: internals.parse_schema(qualified(schema)) for schema in schemas}
-    earlier = {schema: internals.find_schema(ours.name) for schema, ours in parsed.items()}
+    parsed = {schema: dispatcher.parse_schema(qualified(schema)) for schema in schemas}
+    earlier = {schema: dispatcher.find_schema(ours.name) for schema, ours in parsed.items()}
     for schema, theirs in earlier.items():
         if theirs is not None and theirs != parsed[schema]:
             raise ImportError(
@@ -63,12 +63,12 @@ def define(schemas: Sequence[str], uncapturable: Collection[str] = ()) -> list[s
 
 
 def has_kernel(name: str, key: str) -> bool:
-    return internals.has_kernel(qualified(name), key)
+    return dispatcher.has_kernel(qualified(name), key)
 
 
 def has_native_kernel(name: str, device: torch.device) -> bool:
     """Whether tensors on `device` reach our C++, and nobody has registered over it."""
-    return internals.kernel_source(qualified(name), device).endswith("registration/kernels.h")
+    return dispatcher.kernel_source(qualified(name), device).endswith("registration/kernels.h")
 
 
 def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
@@ -86,7 +86,7 @@ def register_on_every_device(name: str, kernel: Callable[..., Any]) -> None:
 
 
 def register_fake(name: str, kernel: Callable[..., Any]) -> None:
-    if internals.INDUCTOR_MISPLACES_VIEWS:
+    if compiler.INDUCTOR_MISPLACES_VIEWS:
         kernel = functools.partial(_guard_views, name, kernel)
     # Torch traces through an implicit kernel, and refuses a fake beside it.
     if not has_kernel(name, "Meta") and not has_kernel(name, _IMPLICIT):
@@ -95,7 +95,7 @@ def register_fake(name: str, kernel: Callable[..., Any]) -> None:
 
 def _guard_views(name: str, fake: Callable[..., Any], /, *args: Any, **kwargs: Any) -> Any:
     """Inductor calls the fake kernel as it lowers a graph: our one chance to stop a wrong one."""
-    if internals.inductor_is_copying_an_offset_input():
+    if compiler.inductor_is_copying_an_offset_input():
         raise ValueError(
             f"{name}: Inductor in torch {torch.__version__} computes wrong values when inputs of "
             "the graph that an op writes are views of one buffer. Pass the buffer and slice it "
@@ -106,10 +106,10 @@ def _guard_views(name: str, fake: Callable[..., Any], /, *args: Any, **kwargs: A
 
 def _version_bumper(op: Any) -> Callable[..., Any]:
     """Torch bumps no version for a custom op, so autograd would miss a step before backward."""
-    written = internals.written_arguments(op)
+    written = dispatcher.written_arguments(op)
 
     def kernel(keys: Any, *args: Any, **kwargs: Any) -> Any:
-        result = internals.redispatch_below_inplace_or_view(op, keys, args, kwargs)
+        result = dispatcher.redispatch_below_inplace_or_view(op, keys, args, kwargs)
         for position, name in written:
             tensors = args[position] if position < len(args) else kwargs.get(name)
             if tensors is not None:

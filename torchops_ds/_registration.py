@@ -8,17 +8,18 @@ import torch
 
 from . import _C, _cuda, _library
 from ._checks import refuse
-from ._muon import op as muon
-from ._rules import OPS, PACKED_OPS
+from ._declarations import OPS, PACKED_OPS
+from ._step import muon_op, opaque, skips
 from .meta.optimizers import fake_kernel
 from .meta.swap import FAKES
-from .optim import _skips, _stored_step
 from .portable.kernels import portable_kernel
 from .swap import _ops as swap_kernels
 
 
 def _refuse_device(op: str, /, *arguments: Any, **options: Any) -> None:
-    refuse(op, "tensors", "dense ones on a device with a native kernel", "others")
+    tensors = [each for value in arguments if isinstance(value, list) for each in value]
+    got = {f"{tensor.layout} on {tensor.device}" for tensor in tensors}
+    refuse(op, "tensors", "dense ones on a device with a native kernel", ", ".join(sorted(got)))
 
 
 def _register_optimizer_ops() -> None:
@@ -47,13 +48,13 @@ def _register_host_op(schema: str, kernel: Callable[..., None], fake: Callable[.
 
 def register_ops() -> None:
     _register_optimizer_ops()
-    for op in _library.define(muon.SCHEMAS):
-        _library.register_fake(op, partial(muon.fake_kernel, op))
-        _library.register_on_every_device(op, partial(muon.kernel, op))
+    _library.define([muon_op.SCHEMA])
+    _library.register_fake(muon_op.NAME, muon_op.fake)
+    _library.register_on_every_device(muon_op.NAME, muon_op.kernel)
     for schema, fake in zip(_C.swap_schemas(), FAKES, strict=True):
         op = _register_host_op(schema, getattr(swap_kernels, fake.__name__), fake)
         # Torch's own handling of these bits would copy the whole tensor, and write the copy back.
         for key in ("Conjugate", "Negative"):
             _library.register(op, key, torch.library.fallthrough_kernel)
-    _register_host_op(_stored_step.SCHEMA, _stored_step._stored_step_, _stored_step.fake)
-    _register_host_op(_skips.SCHEMA, _skips._watch_skips_, lambda *_: None)
+    _register_host_op(opaque.SCHEMA, opaque._opaque_step_, opaque.fake)
+    _register_host_op(skips.SCHEMA, skips._watch_skips_, lambda *_: None)

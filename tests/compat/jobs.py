@@ -81,7 +81,7 @@ def unfused_losses(name, variant=None):
     The variant "clipped" clips to a norm of 1, and "restarted" drops the optimizer's state halfway.
     """
     from torchops_ds._conformance import reference
-    from torchops_ds._rules import RULES
+    from torchops_ds._declarations import KERNELS
 
     model, losses = new_model(), []
     rule = getattr(reference, name)
@@ -96,7 +96,7 @@ def unfused_losses(name, variant=None):
         if variant == "clipped":
             torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for p in model.parameters():
-            states = moments[p][: len(RULES[rule.__name__].states)]
+            states = moments[p][: len(KERNELS[rule.__name__].states)]
             result = rule(p.data.double(), p.grad.double(), states, step - start + 1, settings)
             p.data.copy_(result.param)
             moments[p] = result.states

@@ -9,7 +9,7 @@ from torch import nn
 
 from tests.support.process import ROOT
 from torchops_ds._conformance import reference
-from torchops_ds._rules import RULES
+from torchops_ds._declarations import KERNELS
 from torchops_ds.compat import cpu_adam, cpu_lion, fused_adam, fused_lamb, fused_lion
 
 F32, BF16, F16 = torch.float32, torch.bfloat16, torch.float16
@@ -53,7 +53,7 @@ def test_deepspeeds_classes_follow_the_formulas(theirs, name, options, rule, cha
     optimizer = getattr(theirs, name)(
         params, lr=lr, betas=(H.beta1, H.beta2), weight_decay=H.weight_decay, **options
     )
-    count = len(RULES[rule.__name__].states)
+    count = len(KERNELS[rule.__name__].states)
     exact = [(reference.exact(p), [reference.exact(p).zero_()] * count) for p in params]
     for step in range(1, 5):
         for index, param in enumerate(params):

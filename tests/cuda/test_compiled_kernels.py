@@ -5,13 +5,13 @@ import re
 import pytest
 
 from tests.support.process import ROOT, run
-from torchops_ds._rules import RULES
+from torchops_ds._declarations import KERNELS
 
 
 def accesses():
     """For a pattern of each pass's symbol, how many operands it loads and stores."""
     yield "GradSquares", (4, 0)  # four packs of its one at once
-    for rule in RULES.values():
+    for rule in KERNELS.values():
         name, states = rule.name.title().replace("_", ""), len(rule.states)
         if rule.measure_op:
             yield f"{name}7Measure", (2 + states, states)

@@ -13,7 +13,7 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.process import run, run_python
 from tests.support.steps import Tensors, arguments
 from torchops_ds import _cuda, _library, cli
-from torchops_ds._rules import PACKED_OPS
+from torchops_ds._declarations import PACKED_OPS
 
 PACKAGE = Path(torchops_ds.__file__).parent
 LIBRARY = "libtorchops_cuda.so"

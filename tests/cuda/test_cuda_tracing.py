@@ -13,8 +13,9 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, arguments
 from tests.support.training import each_optimizer_in_time
 from torchops_ds import _library
-from torchops_ds import _torch_internals as internals
-from torchops_ds.optim import FusedAdam, _batch
+from torchops_ds._rules import batch
+from torchops_ds._torch.compiler import TracedFrame
+from torchops_ds.optim import FusedAdam
 
 from .optimizers import with_all_widths
 
@@ -54,7 +55,7 @@ def test_a_tensor_on_another_gpu_is_refused_while_tracing():
 @each_optimizer_in_time
 def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, monkeypatch):
     """Or mode="reduce-overhead" would quietly do without a CUDA graph."""
-    monkeypatch.setattr(_batch, "GRAPHED_DEVICE", "cpu")
+    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "cpu")
     seen = []
 
     def inspect(graph, inputs):
@@ -65,7 +66,7 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, m
 
     optimizer = with_all_widths(kind, "cpu", lr=torch.tensor(0.1))
     backend = aot_autograd(fw_compiler=inspect, keep_inference_input_mutations=True)
-    monkeypatch.setattr(internals.TracedFrame, "wants_cuda_graphs", lambda frame: True)
+    monkeypatch.setattr(TracedFrame, "wants_cuda_graphs", lambda frame: True)
     torch.compile(optimizer.step, backend=backend, fullgraph=True)()
     ((written, static),) = seen
     assert written and written <= static
@@ -73,7 +74,7 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, m
 
 @pytest.mark.parametrize("bad", [-1.0, math.inf, math.nan])
 def test_numbers_bound_for_the_device_are_checked_by_guards(bad, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(_batch, "GRAPHED_DEVICE", "cpu")
+    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "cpu")
     param = torch.zeros(3)
     param.grad = torch.ones(3)
     optimizer = FusedAdam([param])
@@ -91,7 +92,7 @@ def test_numbers_bound_for_the_device_are_checked_by_guards(bad, fresh_compiler,
 @pytest.mark.parametrize("shape", [(), (1,)], ids=str)
 def test_a_compiled_step_hands_the_op_no_cpu_tensor(shape, fresh_compiler, monkeypatch):
     """Inductor would capture the op all the same, and replay it with the first value for ever."""
-    monkeypatch.setattr(_batch, "GRAPHED_DEVICE", "meta")
+    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "meta")
     devices = set()
 
     def inspect(graph, inputs):

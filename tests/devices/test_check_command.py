@@ -23,7 +23,7 @@ PUBLIC_OPS = [op for op in _library.op_names if not op.startswith("_")]
 some_ops_or_all = pytest.mark.parametrize(
     "ops",
     [
-        pytest.param(["fused_adam_", "_encoded_fused_adam_", "swap_in"], id="some"),
+        pytest.param(["fused_adam_", "fused_lamb_", "swap_in"], id="some"),
         pytest.param([], id="all", marks=pytest.mark.slow),
     ],
 )

@@ -10,7 +10,7 @@ import torch
 from tests.support import products
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, OPTIMIZERS, SEVEN_BYTES, Muon, params_of, through_a_file
-from torchops_ds._stores import ferry
+from torchops_ds._stores import transfer
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 
 from .test_toy_training import float64_if
@@ -117,20 +117,20 @@ def without_a_wait(owner, name):
 
 def without_waiting_for(field):
     """As if the events of the copies down, or of those up, were dropped."""
-    start, down = ferry._start, field == "arrived"
+    start, down = transfer._start, field == "arrived"
 
     def forgetful(stream, copies):
         copies = list(copies)
         event = start(stream, copies)
         return None if copies[0][0].is_cpu == down else event
 
-    with mock.patch.object(ferry, "_start", forgetful), pytest.raises(AssertionError):
+    with mock.patch.object(transfer, "_start", forgetful), pytest.raises(AssertionError):
         equals_the_cpu(FusedAdam, "float32")
 
 
 def test_each_wait_is_needed(toy):
     for name in ("begin", "end"):
-        toy.run(without_a_wait, ferry._Lanes, name)
+        toy.run(without_a_wait, transfer._Lanes, name)
     for field in ("arrived", "emptied"):
         toy.run(without_waiting_for, field)
 
@@ -231,17 +231,19 @@ def failing_halfway():
     optimizer.param_groups[1]["eps"] = 1e-8
     optimizer.close()
     with (
-        mock.patch.object(ferry, "_Buffer", side_effect=MemoryError),
+        mock.patch.object(transfer, "_Buffer", side_effect=MemoryError),
         mock.patch.dict(optimizer.param_groups[1], params=[]),
         pytest.raises(MemoryError),
     ):
         optimizer.step()
     step_beside(optimizer, twin, [1])  # neither has changed anything
 
-    live, serve = optimizer.state_dict(), optimizer._store._ferry._serve
+    live, serve = optimizer.state_dict(), optimizer._context.store._transfer._serve
     loads = iter([serve, serve])
     with (
-        mock.patch.object(optimizer._store._ferry, "_serve", lambda load: next(loads, None)(load)),
+        mock.patch.object(
+            optimizer._context.store._transfer, "_serve", lambda load: next(loads, None)(load)
+        ),
         pytest.raises(TypeError),
     ):
         optimizer.step()

@@ -9,7 +9,7 @@ import pytest
 import torch
 import torch.distributed as dist
 
-from tests.support.training import OPTIMIZERS, rule_of
+from tests.support.training import OPTIMIZERS, state_names
 from torchops_ds.optim import FusedAdam, SwappedAdam
 
 from .training import (
@@ -79,7 +79,7 @@ def as_stages(kind, compiled=False, sharded=False):
     step = optimizer.step
     (torch.compile(step, fullgraph=True, backend="aot_eager") if compiled else step)()
     return optimizer.last_grad_norm, [
-        whole(optimizer.state[param][rule_of(optimizer, param).states[0]]) for param in own
+        whole(optimizer.state[param][state_names(optimizer, param)[0]]) for param in own
     ]
 
 
@@ -89,7 +89,7 @@ def assert_stages_make_the_whole(results, kind):
     loss_at(model, 0).backward()
     optimizer.step()
     moments = [
-        optimizer.state[param][rule_of(optimizer, param).states[0]] for param in model.parameters()
+        optimizer.state[param][state_names(optimizer, param)[0]] for param in model.parameters()
     ]
     assert_close([norm for norm, _ in results], [optimizer.last_grad_norm] * len(results), 2e-5)
     assert_close(results[0][1] + results[-1][1], moments, 2e-5)

@@ -14,8 +14,9 @@ from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.training import SEVEN_BYTES, each_optimizer_in_time
-from torchops_ds._stores import ferry
-from torchops_ds.optim import FusedAdam, _in_backward
+from torchops_ds._step import in_backward
+from torchops_ds._stores import transfer
+from torchops_ds.optim import FusedAdam
 
 from . import training
 from .training import assert_ranks_match, assert_same, loss_at, make_model, make_optimizer, shard
@@ -42,7 +43,7 @@ def train(model, optimizer, inside, part=0, parts=1):
     return training.snapshot(optimizer)
 
 
-@mock.patch.object(_in_backward, "_BUCKET_BYTES", 100)
+@mock.patch.object(in_backward, "_BUCKET_BYTES", 100)
 def on_a_rank(engine, kind, inside, **options):
     model = ENGINES[engine](make_model())
     optimizer = make_optimizer(kind, model.parameters(), **options)
@@ -67,7 +68,7 @@ def test_the_step_inside_backward_uses_the_reduced_gradients(two_ranks, kind, en
     assert_ranks_match(results, alone(kind, max_grad_norm=0), rtol=1e-4)
 
 
-@mock.patch.object(_in_backward, "_BUCKET_BYTES", 1)
+@mock.patch.object(in_backward, "_BUCKET_BYTES", 1)
 def with_a_layer_used_twice(inside):
     """Returns whether the last layer's gradient was there when the pass reached the input."""
     torch.manual_seed(0)
@@ -91,7 +92,7 @@ def ferried(kind, **store):
     """The shards go through the buffers as a device's would, and through a checkpoint."""
     model = shard(make_model(torch.bfloat16))
     optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
-    with mock.patch.object(ferry, "_is_away", return_value=True) as asked:
+    with mock.patch.object(transfer, "_is_away", return_value=True) as asked:
         training.train(model, optimizer, range(2), dist.get_rank(), 2)
         optimizer.zero_grad()
         saved = get_optimizer_state_dict(model, optimizer)

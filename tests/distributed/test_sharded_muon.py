@@ -13,8 +13,9 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from tests.support import experts
 from tests.support.training import Muon
-from torchops_ds._muon import exchange, rounds
-from torchops_ds.optim import FusedMuon, _in_backward
+from torchops_ds._rules.muon import exchange, stages
+from torchops_ds._step import in_backward
+from torchops_ds.optim import FusedMuon
 
 from . import training
 from .training import assert_ranks_match, assert_same, make_model, make_optimizer, shard, train
@@ -75,7 +76,7 @@ def stepped(shapes, placements=None, sizes=None, round_size=1 << 24, matrices="f
             param.grad = noise(param.shape)
         with (
             torch.profiler.profile() as profile,
-            mock.patch.object(rounds, "_ELEMENTS_OF_A_RANK", round_size),
+            mock.patch.object(stages, "_ELEMENTS_OF_A_RANK", round_size),
             mock.patch.object(exchange, "orthogonalize_", wraps=exchange.orthogonalize_) as work,
         ):
             optimizer.step()
@@ -127,7 +128,7 @@ def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, la
         assert sorted(own) == sorted(shapes[:layers])
 
 
-@mock.patch.object(_in_backward, "_BUCKET_BYTES", 1)
+@mock.patch.object(in_backward, "_BUCKET_BYTES", 1)
 def matrices_taken_inside_backward():
     model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)))
     for module in (*model, model):

@@ -5,25 +5,51 @@ import math
 import pytest
 import torch
 
-from tests.support.steps import assert_same_bits
-from torchops_ds._conformance import formats, suite
-from torchops_ds._rules import TWINS
+from tests.support.steps import Tensors, arguments, assert_all, assert_same_bits
+from torchops_ds._conformance import formats, optimizer_checks, suite
+from torchops_ds._conformance.arguments import call_of
+from torchops_ds._declarations import LIST_OPS
+from torchops_ds._state import random_bits
 from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedMuon, FusedSGD
-from torchops_ds.portable import rounding
-
-from .test_values import assert_conforms
 
 
-@pytest.mark.parametrize("op", TWINS.values())
-def test_each_twin_matches_the_reference(every_kernel, op):
-    assert_conforms(every_kernel, op)
+def encoded_checks(op, device):
+    return list(
+        optimizer_checks.checks_of(op, device, suite.supported_dtypes(device), encoded=True)
+    )
+
+
+@pytest.mark.parametrize("op", LIST_OPS)
+def test_the_list_step_matches_the_reference_as_each_op(every_kernel, op):
+    checks = [check for check in encoded_checks(op, every_kernel) if check.topic != "opcheck"]
+    assert {check.topic for check in checks} == {"dtypes", "options", "sizes", "layouts", "errors"}
+    for check in checks:
+        check.run()
 
 
 @pytest.mark.parametrize("op", ["fused_adam_", "fused_lamb_"])
 def test_opcheck(device, op):
-    *_, check = suite.checks(TWINS[op], device, suite.supported_dtypes(device))
+    *_, check = encoded_checks(op, device)
     assert check.topic == "opcheck"
     check.run()
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        ({"op": len(LIST_OPS)}, "op: expected the number of a list op"),
+        ({"states": []}, "states: expected length 2"),
+        ({"scalars": []}, "scalars: expected length 5"),
+        ({"numbers": [1.0]}, "numbers: expected length 2"),
+        ({"squared_norms": torch.ones(1, 2)}, "squared_norms: expected None"),
+    ],
+)
+def test_the_list_step_refuses_lists_that_do_not_fit_its_rule(back_end, change, message):
+    tensors = Tensors.ones([3], back_end)
+    overload, keywords = call_of("fused_adam_", arguments("fused_adam_", tensors, scales=None))
+    with pytest.raises(ValueError, match=message):
+        overload(**{**keywords, **change})
+    assert_all(tensors.params[0], 1)
 
 
 def of_every_size(octaves, spread=24):
@@ -51,10 +77,10 @@ def test_codes_and_scales_are_the_formats(every_kernel, name, dtype):
     )
     optimizer.step()
     codes, scales = (optimizer.state[param][name + end].cpu() for end in ("_codes", "_scales"))
-    bits = rounding.draw(grad, 0, torch.tensor(1))
+    bits = random_bits.draw(grad, 0, torch.tensor(1))
     chance = (bits % 2**20).double() / 2**20
     coarse = formats.rounded(grad.float() ** 2 if name == "sum" else grad, 3, chance)
-    expected = formats.encode(coarse, codes.dtype, rounding.remixed_dither(bits))
+    expected = formats.encode(coarse, codes.dtype, random_bits.remixed_dither(bits))
     assert_same_bits((codes, scales), expected)
     assert len(codes.unique()) == 256 and len(scales.unique()) > 150
 
@@ -75,16 +101,10 @@ def test_every_code_is_decoded_as_the_format_says(every_kernel, scale):
 def muons_first_pass(grad, codes, scales, momentum):
     """Returns the new momentum, as it is before it is stored."""
     direction, step = torch.empty_like(grad, dtype=torch.float32), grad.new_zeros(()).float()
-    scalars = map(torch.tensor, (0.1, momentum, 0.0))
-    torch.ops.deepspeed._encoded_muon_direction_(
-        [direction],
-        [grad],
-        [codes],
-        [step],
-        *scalars,
-        nesterov=False,
-        rounding_keys=[0],
-        scales=[scales],
+    scalars = [*map(torch.tensor, (0.1, momentum, 0.0))]
+    lists = [direction], [grad], [codes], [step], scalars, [0.0]  # not Nesterov's
+    torch.ops.deepspeed._list_step_(
+        LIST_OPS.index("_muon_direction_"), *lists, rounding_keys=[0], scales=[scales]
     )
     return direction
 
@@ -95,7 +115,7 @@ def test_fine_codes_and_scales_are_the_formats(every_kernel, dtype):
     codes = torch.zeros_like(grad, dtype=torch.int8, device=every_kernel)
     scales = codes.new_zeros(600, dtype=torch.uint8)
     muons_first_pass(grad.to(every_kernel), codes, scales, momentum=0.0)
-    bits = rounding.draw(grad, 0, torch.tensor(1))
+    bits = random_bits.draw(grad, 0, torch.tensor(1))
     narrow = formats.rounded(grad, 7, (bits % 2**16).double() / 2**16)
     expected = formats.fine_scales(narrow)
     assert_same_bits(scales.cpu(), expected)
@@ -140,7 +160,7 @@ def test_extra_bits_are_the_formats(every_kernel, bits):
     param.grad = grad.to(every_kernel)
     optimizer = FusedSGD([param], lr=1 / 3, extra_weight_bits=bits, rounding_seed=0)
     optimizer.step()
-    chance = (rounding.draw(grad, 0, torch.tensor(1)) % 256).double() / 256
+    chance = (random_bits.draw(grad, 0, torch.tensor(1)) % 256).double() / 256
     expected = formats.rounded(0 - grad.float() * (1 / 3), 7 + bits, chance)
     extra = optimizer.state[param][f"extra_{bits}_bits"].cpu()
     assert_same_bits(formats.join(param.cpu(), extra), expected)

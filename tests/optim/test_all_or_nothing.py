@@ -16,8 +16,8 @@ from tests.support.training import (
     each_optimizer,
     ones,
     params_of,
-    rule_of,
     snapshot,
+    state_names,
     through_a_file,
     train,
 )
@@ -118,7 +118,7 @@ def test_a_fault_that_comes_after_compiling(fault, backend, fresh_compiler):
 def test_a_bad_seed_in_the_last_group():
     optimizer = train(build(FusedAdam, "stochastic", "cpu"), [0])
     optimizer.param_groups[1]["rounding_seed"], before = 0.5, snapshot(optimizer)
-    with pytest.raises(ValueError, match="rounding_seed: expected an int or None, got 0.5"):
+    with pytest.raises(ValueError, match=r"rounding_seed: expected an int or None, got 0\.5"):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
 
@@ -152,7 +152,7 @@ def test_ctrl_c_at_any_line_of_a_load(any_class):
         }
 
     def checkpoint(value):
-        state = dict.fromkeys(rule_of(optimizer).states, torch.full((5,), value))
+        state = dict.fromkeys(state_names(optimizer), torch.full((5,), value))
         group = {**optimizer.state_dict()["param_groups"][0], "lr": value}
         optimizer.load_state_dict({"state": {0: {"step": value, **state}}, "param_groups": [group]})
         return through_a_file(optimizer)
@@ -201,10 +201,10 @@ import os, signal, threading, torch
 from torchops_ds.optim import FusedAdam
 
 class Slow(FusedAdam):
-    def _step(self, *arguments):
+    def _loss_scaling(self):
         if os.getpid() == parent:
             inside.set(), forked.wait()
-        super()._step(*arguments)
+        return {}
 
 torch.set_num_threads(1)
 parent, inside, forked, param = os.getpid(), threading.Event(), threading.Event(), torch.ones(1)

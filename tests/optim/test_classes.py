@@ -23,6 +23,7 @@ from tests.support.training import (
     params_of,
     rule_of,
     snapshot,
+    state_names,
     train,
 )
 from torchops_ds._conformance.reference import Hyperparameters, exact
@@ -60,7 +61,7 @@ def test_each_group_follows_the_reference(back_end, make, options):
             for rule, old, param, setting in zip(rules, results, params, settings, strict=True)
         ]
     for rule, param, result in zip(rules, params, results, strict=True):
-        ours = [exact(param), [exact(optimizer.state[param][name]) for name in rule.states]]
+        ours = [exact(param), [exact(optimizer.state[param][b.name]) for b in rule.buffers]]
         torch.testing.assert_close(ours, result[:2], rtol=1e-5, atol=1e-6)
     if make is FusedLamb:
         assert optimizer.get_lamb_coeffs() == pytest.approx([r.report for r in results], rel=1e-5)
@@ -173,7 +174,7 @@ def test_replaced_data_and_state_are_followed(device, make):
     ours, theirs = (train(build(make, "float32", device), [0]) for _ in range(2))
     for optimizer, replace in ((ours, True), (theirs, False)):
         first, second = params_of(optimizer)[:2]
-        name = rule_of(optimizer, second).states[0]
+        name = state_names(optimizer, second)[0]
         if replace:
             first.data = first.data * 2
             optimizer.state[second][name] = torch.zeros_like(second)
@@ -239,7 +240,7 @@ FusedLion: betas: expected two numbers, got 0.9
 FusedLamb: min_coeff: expected at most max_coeff (10), got 20
 FusedAdam: max_grad_norm: expected a number >= 0, got -1
 FusedAdam: max_grad_norm: expected one value for all groups (0.0 in the first), as the norm spans them, got 2
-FusedAdam: state_dtype: expected None, or float32, bfloat16, float16, float64 or int8, as torch's dtype or by name, got 'float8'
+FusedAdam: state_dtype: expected None, or bfloat16, float16, float32, float64 or int8, as torch's dtype or by name, got 'float8'
 FusedAdam: params[0]: expected float64 if and only if state_dtype is (it is float64), got float32
 FusedAdam: stochastic_rounding: expected None with master_weights, unless state_dtype has 16 bits (nothing to round), got True""",
     )

@@ -11,10 +11,10 @@ from torch import nn
 from tests.support import products
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
-from torchops_ds import _torch_internals as internals
 from torchops_ds._conformance import formats, reference
-from torchops_ds._muon import exchange, op, rounds
-from torchops_ds._muon.iteration import Iteration
+from torchops_ds._rules.muon import exchange, stages
+from torchops_ds._rules.muon.iteration import Iteration
+from torchops_ds._torch.dispatcher import argument_defaults
 from torchops_ds.optim import FusedMuon
 
 WIDE_TALL_AND_SQUARE = [(24, 96), (96, 24), (40, 40)]
@@ -241,7 +241,7 @@ def test_no_bit_depends_on_rounds_or_batches(device, product_dtype, monkeypatch,
         return snapshot(train(FusedMuon(params, use_muon=True, **options), range(2)))
 
     together = result()
-    monkeypatch.setattr(rounds, "_ELEMENTS_OF_A_RANK", 1)
+    monkeypatch.setattr(stages, "_ELEMENTS_OF_A_RANK", 1)
     assert_same_bits(result(), together)
 
 
@@ -249,14 +249,14 @@ def test_a_round_is_bounded_and_ranks_get_equal_work():
     layer = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
     params = [torch.empty(shape, device="meta") for shape in layer * 12]
     for ranks in (1, 2, 4):
-        found = list(rounds.rounds(params, ranks))
+        found = list(stages.rounds([param.shape for param in params], ranks))
         assert sorted(index for members in found for index in members) == list(range(48))
         longest = 0
         for shapes in ([params[index].shape for index in members] for members in found):
             assert sum(map(math.prod, shapes)) <= ranks << 24
             hands = exchange.deal(shapes, ranks)
-            longest += max(sum(rounds.cost(shapes[index]) for index in hand) for hand in hands)
-        assert longest <= 1.1 * sum(map(rounds.cost, layer * 12)) / ranks
+            longest += max(sum(exchange.cost(shapes[index]) for index in hand) for hand in hands)
+        assert longest <= 1.1 * sum(map(exchange.cost, layer * 12)) / ranks
 
 
 @pytest.mark.parametrize(
@@ -308,7 +308,7 @@ def test_the_op_and_its_fake_refuse_under_their_own_name(where):
 
 
 def test_the_schemas_defaults_are_the_classes():
-    defaults = internals.argument_defaults(torch.ops.deepspeed.fused_muon_.default)
+    defaults = argument_defaults(torch.ops.deepspeed.fused_muon_.default)
     options = FusedMuon([torch.ones(1)]).defaults
     assert Iteration.read("", defaults) == Iteration.read("", options) == Iteration()
 
@@ -326,9 +326,9 @@ def test_a_compiled_step_calls_the_op(device, fresh_compiler):
 @pytest.mark.slow
 def test_inductor_hands_the_op_the_callers_memory(fresh_compiler):
     optimizer = FusedMuon(params := parameters(WIDE_TALL_AND_SQUARE))
-    with mock.patch.object(op._Call, "run", autospec=True) as run:
+    with mock.patch("torchops_ds._step.muon_op.run_tasks") as run:
         train(optimizer, [0], torch.compile(optimizer.step, fullgraph=True))
-    call, buffers = run.call_args.args[0], [optimizer.state[p]["momentum_buffer"] for p in params]
-    assert [x.data_ptr() for x in call.params + call.buffers] == [
-        x.data_ptr() for x in params + buffers
-    ]
+    (batch,) = run.call_args.args[1][0].batches
+    buffers = [optimizer.state[p]["momentum_buffer"] for p in params]
+    given = batch.params + batch.arrays["momentum_buffer"]
+    assert [x.data_ptr() for x in given] == [x.data_ptr() for x in params + buffers]

@@ -1,4 +1,4 @@
-"""Which parameters get Muon: by the modules of a model, or by what the groups say, never by a guess."""
+"""Which parameters get Muon: by the modules of a model or by the groups, and never by a guess."""
 
 import copy
 import re

@@ -44,7 +44,7 @@ def ops_of(step):
 def call_of(kind, device):
     optimizer = train(build(kind, "masters", device), [0])
     reports = torch.zeros(4, device=device) if kind is FusedLamb else None
-    return optimizer, optimizer._packed_call(), reports
+    return optimizer, optimizer._planner.plan().packed, reports
 
 
 @each_optimizer
@@ -88,7 +88,7 @@ def test_a_traced_call_steps_the_tensors_that_it_is_given(device, tracer):
         return ([param.detach() for param in call.params], *call[2:-1])
 
     (_, example, _), (ours, call, _), (eager, _, _) = (call_of(FusedAdam, device) for _ in range(3))
-    rule = call.rule
+    rule = call.kernel
     if tracer == "export":
         graph = torch.export.export(Step(), tensors_of(example)).module()
     else:
@@ -142,7 +142,7 @@ def test_a_number_beyond_the_reports_is_refused(device):
         ("settings", lambda settings: torch.full_like(settings, 255), "lr: expected"),
         ("packs", lambda packs: [pack[:64] for pack in packs], "an aligned place"),
         ("packs", lambda packs: [pack[::2] for pack in packs], "a contiguous tensor"),
-        ("rule", lambda rule: 99, "rule: expected"),
+        ("kernel", lambda rule: 99, "rule: expected"),
     ],
 )
 def test_bad_arguments_are_refused(device, name, change, message):

@@ -12,7 +12,8 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, OPTIMIZERS, params_of
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD, _in_backward, _stepper
+from torchops_ds._step import execute, in_backward
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 from torchops_ds.zenflow import AdamWorker
 
 pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
@@ -21,7 +22,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     """A matrix of the model fills one, and a vector does not."""
-    monkeypatch.setattr(_in_backward, "_BUCKET_BYTES", 200)
+    monkeypatch.setattr(in_backward, "_BUCKET_BYTES", 200)
 
 
 class Model(nn.Module):
@@ -220,12 +221,14 @@ def test_hooks_on_the_step_run_once_and_one_before_it_sees_all_gradients():
 
 
 def test_small_tensors_go_in_buckets_and_no_call_looks_at_the_rest(monkeypatch):
-    monkeypatch.setattr(_in_backward, "_BUCKET_BYTES", 100 * 4)
+    monkeypatch.setattr(in_backward, "_BUCKET_BYTES", 100 * 4)
     params = [nn.Parameter(torch.ones(1)) for _ in range(1000)]
     optimizer = FusedSGD(params, lr=0.25, momentum=0.5)
     with (
-        mock.patch.object(_stepper, "update", wraps=_stepper.update) as update,
-        mock.patch.object(optimizer._store, "tidy", wraps=optimizer._store.tidy) as tidy,
+        mock.patch.object(execute, "run_tasks", wraps=execute.run_tasks) as update,
+        mock.patch.object(
+            optimizer._context.store, "tidy", wraps=optimizer._context.store.tidy
+        ) as tidy,
         step_inside(optimizer),
     ):
         torch.cat(params).sum().backward()
@@ -378,13 +381,12 @@ def test_ctrl_c_leaves_no_gradient_that_has_been_used(request):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def interrupted(*arguments):
-        outcomes = update(*arguments)
+        update(*arguments)
         signal.raise_signal(signal.SIGINT)
-        return outcomes
 
-    (model, optimizer), update = build(), _stepper.update
+    (model, optimizer), update = build(), execute.run_tasks
     with (
-        mock.patch.object(_stepper, "update", interrupted),
+        mock.patch.object(execute, "run_tasks", interrupted),
         pytest.warns(RuntimeWarning, match="an exception left the block"),
         pytest.raises(KeyboardInterrupt),
         step_inside(optimizer),

@@ -15,7 +15,6 @@ from build_support.ninja_file import NinjaFile
 from tests.support.process import run
 from tests.support.steps import ENTRIES, FUSED, Tensors, take_step
 from torchops_ds._conformance.reference import Hyperparameters
-from torchops_ds._rules import TWINS
 
 pytestmark = pytest.mark.slow
 
@@ -100,7 +99,7 @@ def test_it_gives_the_same_codes_and_extra_bits(step_filter, extra_dtype, instru
         roles = [*tensors.all()[:4], None, extra]
         theirs = filtered(step_filter, instruction_set, op, "", roles, scales)
         options = {"scales": scales, "master_params": extra_dtype and [extra], "rounding_keys": [0]}
-        take_step(TWINS[op], tensors, Hyperparameters(), **options)
+        take_step(op, tensors, Hyperparameters(), **options)
         same = theirs == raw(roles + scales)
         assert same, op
 

@@ -36,7 +36,7 @@ def test_every_rule_from_a_file_in_one_graph(disk, fresh_compiler, kind):
     step = torch.compile(twins.swapped.step, backend="aot_eager", fullgraph=True)
     for _ in range(2):
         twins.step(swapped_step=step)
-    assert_same_bits(*(each._reports.of_params for each in twins.optimizers))
+    assert_same_bits(*(each._context.reports.of_params for each in twins.optimizers))
 
 
 def test_the_state_follows_a_layer_that_is_cast(disk):

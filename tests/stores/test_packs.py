@@ -15,7 +15,7 @@ from torchops_ds.optim import FusedAdam
 
 def packs(optimizer):
     tensors = [tensor for state in optimizer.state.values() for tensor in state.values()]
-    return {optimizer._store.locate(tensor).pack for tensor in tensors}
+    return {optimizer._context.store.locate(tensor).pack for tensor in tensors}
 
 
 @each_optimizer
@@ -55,7 +55,7 @@ def test_the_room_of_dropped_state_is_given_back(device, how):
             param.grad = None
     del tensor
     optimizer.step()
-    assert optimizer._store.locate(held).pack.size == 8064
+    assert optimizer._context.store.locate(held).pack.size == 8064
     assert optimizer.state[params[0]]["exp_avg"] is held
     twin.step()
     assert_same_bits(snapshot(optimizer)[0], snapshot(twin)[0])

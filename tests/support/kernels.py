@@ -12,11 +12,11 @@ import pytest
 import torch
 
 from torchops_ds import _C
-from torchops_ds._rules import COMPUTING_OPS, TWINS
+from torchops_ds._declarations import COMPUTING_OPS, LIST_STEP
 from torchops_ds.portable.kernels import portable_kernel
 
 ONLY_DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE")
-OPTIMIZER_OPS = [op for op in COMPUTING_OPS if op not in TWINS.values()]
+OPTIMIZER_OPS = [op for op in COMPUTING_OPS if op != LIST_STEP]
 INSTRUCTION_SETS = _C.supported_instruction_sets()
 
 _GPUS = ["cuda"] if torch.cuda.is_available() else []

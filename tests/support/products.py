@@ -8,7 +8,7 @@ from unittest import mock
 
 import torch
 
-from torchops_ds._muon import orthogonal
+from torchops_ds._rules.muon import orthogonal
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16]
 DEFAULT = getattr(torch, os.environ.get("TORCHOPS_DS_TEST_PRODUCTS", "float32"))

@@ -6,12 +6,12 @@ import dataclasses
 import pytest
 import torch
 
-from torchops_ds import _library
 from torchops_ds._conformance import reference
+from torchops_ds._conformance.arguments import run
 from torchops_ds._conformance.reference import Hyperparameters
-from torchops_ds._muon.op import FIRST_PASS
-from torchops_ds._rules import OPS, TWINS
-from torchops_ds._torch_internals import INDUCTOR_MISPLACES_VIEWS
+from torchops_ds._declarations import OPS
+from torchops_ds._rules.muon.stages import FIRST_PASS
+from torchops_ds._torch.compiler import INDUCTOR_MISPLACES_VIEWS
 
 DTYPES = [torch.float32, torch.bfloat16, torch.float16, torch.float64]
 
@@ -22,7 +22,7 @@ PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0
 ENTRIES = {
     name: op.rule
     for name, op in OPS.items()
-    if op.action == "step" and op.rule.op and name not in (*TWINS.values(), FIRST_PASS.op)
+    if op.action == "step" and op.rule.op and name != FIRST_PASS.op
 }
 """Each op that takes a step forward, and its rule."""
 FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
@@ -30,7 +30,8 @@ FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
 
 def follow(rule, weight, grad, states, step, h):
     """The reference's step. Of `states` it takes as many as the rule has."""
-    return getattr(reference, rule.name)(weight, grad, states[: len(rule.states)], step, h)
+    count = len(getattr(rule, "kernel", rule).states)  # of a class's rule, or of an op's
+    return getattr(reference, rule.name)(weight, grad, states[:count], step, h)
 
 
 @dataclasses.dataclass
@@ -101,7 +102,7 @@ def arguments(op, tensors, h=PLAIN, step=1, index=0, **options):
 def take_step(op, tensors, h=PLAIN, step=1, **options):
     """`step` is for the ops that keep no count."""
     for index in range(1 if "grads" in OPS[op].meanings else len(tensors.params)):
-        _library.overload(op)(**arguments(op, tensors, h, step, index, **options))
+        run(op, arguments(op, tensors, h, step, index, **options))
 
 
 def assert_same_bits(actual, expected):

@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from torchops_ds import optim
-from torchops_ds._rules import RULES
+from torchops_ds._declarations import KERNELS
 
 
 class Amsgrad(optim.FusedAdam):
@@ -101,13 +101,17 @@ def build(make, mode, device, **options):
 def rule_of(optimizer, param=None):
     """By default, that of the first parameter."""
     param = params_of(optimizer)[0] if param is None else param
-    return optimizer._family.rule_of(optimizer.param_groups[0], param)
+    return optimizer._context.rules.rule_for(optimizer.param_groups[0], param)
+
+
+def state_names(optimizer, param=None):
+    return [buffer.name for buffer in rule_of(optimizer, param).buffers]
 
 
 def accepted(make, **options):
     """Without the hyperparameters that only other rules have."""
     known = make([torch.ones(1)]).defaults
-    others = {each.key for rule in RULES.values() for each in rule.inputs} - known.keys()
+    others = {each.key for rule in KERNELS.values() for each in rule.inputs} - known.keys()
     return {name: value for name, value in options.items() if name not in others}
 
 

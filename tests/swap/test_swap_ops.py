@@ -14,7 +14,7 @@ import pytest
 import torch
 
 from tests.swap.support import MIB, io_threads, limit, noise, open_files, raw
-from torchops_ds import _torch_internals as internals
+from torchops_ds._torch.dispatcher import has_kernel
 from torchops_ds.swap import Queue, _ops
 from torchops_ds.swap._queue import queues
 
@@ -298,4 +298,4 @@ def test_a_failed_prefetch_is_reported_by_the_wait(token, disk):
 def test_registration(name):
     assert torch.Tag.cudagraph_unsafe in getattr(ops, name).default.tags
     for key in ("CPU", "CUDA", "PrivateUse1", "CompositeExplicitAutograd", "Meta"):
-        assert internals.has_kernel(f"deepspeed::{name}", key)
+        assert has_kernel(f"deepspeed::{name}", key)

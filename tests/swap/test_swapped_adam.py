@@ -314,8 +314,8 @@ def test_opcheck(disk):
     lists = [0, 1, 0], [param.detach()], [param.grad], scalars
     # The state is hidden, so only a skipped step gives the same result twice.
     results = torch.library.opcheck(
-        torch.ops.deepspeed._stored_step_.default,
-        (optimizer._token, *lists, None),
+        torch.ops.deepspeed._opaque_step_.default,
+        (optimizer._planner.token, *lists, None),
         {"found_inf": torch.ones(())},
     )
     assert set(results.values()) == {"SUCCESS"}

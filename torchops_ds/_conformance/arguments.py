@@ -6,7 +6,8 @@ from typing import Any
 
 import torch
 
-from .._rules import OPS
+from .. import _library
+from .._declarations import LIST_OPS, LIST_STEP, OPS
 from . import expectations
 from .cases import Case
 from .sample import Sample
@@ -60,10 +61,6 @@ def for_case(op: str, case: Case, samples: Sequence[Sample], device: torch.devic
         if case.extra_bits
         else None,
         "rounding_keys": [s.rounding_key for s in samples] if draws else None,
-        "stochastic_rounding": case.stochastic_rounding,
-        "scales": [s.operands[f"{name} scales"].tensor for s in samples for name in s.state_names]
-        if case.codes
-        else None,
         "copies": each("p_copy"),
     }
     for role in ("param", "grad", "step", *(rule.states if rule else ())):
@@ -76,4 +73,29 @@ def for_case(op: str, case: Case, samples: Sequence[Sample], device: torch.devic
         norms = [expectations.whole_norms(rule, sample) for sample in samples]
         squares = torch.tensor(norms, dtype=torch.float64).reshape(-1, 2).square()
         values["squared_norms"] = squares.to(norm_dtype(samples)).to(device)
-    return {name: values[meaning] for name, meaning in by_name.items()}
+    given = {name: values[meaning] for name, meaning in by_name.items()}
+    if case.encoded and rule:
+        scales = [each(f"{name} scales") for name in rule.states]
+        given["scales"] = [tensor for some in scales for tensor in some] if case.codes else None
+        given["stochastic_rounding"] = case.stochastic_rounding
+    return given
+
+
+def call_of(op: str, given: Arguments) -> tuple[Any, Arguments]:
+    """The overload and its keywords. Arguments that name their encoding go to `_list_step_`."""
+    if "scales" not in given or op not in LIST_OPS:
+        return _library.overload(op), given
+    rule, rest = OPS[op].rule, dict(given)
+    assert rule is not None
+    return _library.overload(LIST_STEP), {
+        "op": LIST_OPS.index(op),
+        "states": [tensor for name in rule.states for tensor in rest.pop(f"{name}s")],
+        "scalars": [rest.pop(each.name) for each in rule.inputs if each.kind == "scalar"],
+        "numbers": [float(rest.pop(each.name)) for each in rule.inputs if each.kind != "scalar"],
+        **rest,
+    }
+
+
+def run(op: str, given: Arguments) -> Any:
+    overload, keywords = call_of(op, given)
+    return overload(**keywords)

@@ -11,7 +11,7 @@ import torch
 from torch import bfloat16, float16, float32, float64
 
 from .._checks import dtype_text
-from .._rules import Rule
+from .._declarations import Kernel
 from . import operand
 from .operand import Layout
 from .reference import Hyperparameters
@@ -43,6 +43,7 @@ class Case(Hyperparameters):
     stochastic_rounding: bool = False
     rounds_float16: bool = False
     """Stochastic rounding takes it in as well, as it does in the ops' twins."""
+    encoded: bool = False
     codes: bool = False
     extra_bits: int = 0
     copy_dtype: torch.dtype | None = None
@@ -100,7 +101,7 @@ def _dtypes() -> dict[str, Case]:
     }
 
 
-def _declared(rule: Rule | None) -> Iterator[tuple[str, Case]]:
+def _declared(rule: Kernel | None) -> Iterator[tuple[str, Case]]:
     """Each flag turned over, and each scalar at 0."""
     for declared in rule.inputs if rule else ():
         value: Any = not declared.preset if declared.kind == "flag" else 0.0
@@ -181,13 +182,15 @@ def _layouts() -> dict[str, Case]:
 
 
 ENCODED = dataclasses.replace(
-    EVERYTHING, masters=False, stochastic_rounding=False, codes=True, extra_bits=8
+    EVERYTHING, masters=False, stochastic_rounding=False, encoded=True, codes=True, extra_bits=8
 )
 
 
 def encoded_cases() -> Iterator[tuple[str, str, Case]]:
-    """For the ops' twins."""
-    seven = Case(dtypes=_BF16, codes=True, extra_bits=8, shapes=[(300,), (5, 7), (1,)])
+    """Those that go by `_list_step_`, as the public ops do not take their tensors."""
+    seven = Case(
+        dtypes=_BF16, encoded=True, codes=True, extra_bits=8, shapes=[(300,), (5, 7), (1,)]
+    )
     changes: dict[str, dict[str, dict[str, Any]]] = {
         "dtypes": {
             "codes and 8 extra bits": {},
@@ -236,7 +239,7 @@ def encoded_cases() -> Iterator[tuple[str, str, Case]]:
             yield topic, name, dataclasses.replace(seven, **change)
 
 
-def all_cases(rule: Rule | None) -> Iterator[tuple[str, str, Case]]:
+def all_cases(rule: Kernel | None) -> Iterator[tuple[str, str, Case]]:
     """Each case with its topic and name."""
     options = _options() | dict(_declared(rule))
     topics = {"dtypes": _dtypes(), "options": options, "sizes": _sizes(), "layouts": _layouts()}

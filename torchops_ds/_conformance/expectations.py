@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from .._rules import Op, Rule
+from .._declarations import Kernel, Op
 from . import reference
 from .reference import Result
 from .sample import Sample, arithmetic_error
@@ -11,7 +11,7 @@ from .sample import Sample, arithmetic_error
 _OTHER_SHARDS = (4.0, 1.5)
 
 
-def whole_norms(rule: Rule, sample: Sample) -> list[float]:
+def whole_norms(rule: Kernel, sample: Sample) -> list[float]:
     norms = getattr(reference, f"{rule.name}_norms")(sample.weight(), sample.states(), sample.case)
     return [norm * factor for norm, factor in zip(norms, _OTHER_SHARDS, strict=True)]
 

@@ -1,4 +1,4 @@
-"""The checks of `fused_muon_`. It takes the arguments of its first pass, and five more."""
+"""The checks of `fused_muon_`. It takes the arguments of its first pass, and more."""
 
 import dataclasses
 import math
@@ -9,17 +9,15 @@ from typing import Any
 import torch
 
 from .. import _library
-from .._muon.iteration import Iteration
-from .._muon.op import FIRST_PASS
-from .._rules import MUON_OP, TWINS
+from .._rules.muon.iteration import Iteration
+from .._rules.muon.stages import FIRST_PASS
 from . import arguments, optimizer_checks, reference
 from .arguments import Arguments
 from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
 from .check import Check, expect_error
 from .sample import Sample
 
-_FIRST_PASSES = {MUON_OP: FIRST_PASS.op, TWINS[MUON_OP]: TWINS[FIRST_PASS.op]}
-OPS = list(_FIRST_PASSES)
+OPS = ["fused_muon_"]
 
 # In units of lr. Products may be in bfloat16, and an update's elements are 10 times this or more.
 _SLACK = 0.005
@@ -38,24 +36,25 @@ _OWN_CASES = {
 }
 
 
-def _cases(op: str) -> Iterator[tuple[str, str, Case]]:
-    for topic, name, case in all_cases(FIRST_PASS) if op == MUON_OP else encoded_cases():
+def _cases() -> Iterator[tuple[str, str, Case]]:
+    encoded = ((topic, f"encoded: {name}", case) for topic, name, case in encoded_cases())
+    for topic, name, case in (*all_cases(FIRST_PASS), *encoded):
         shapes = [(*shape, 3, 2)[:2] if len(shape) < 2 else shape for shape in case.shapes]
         if all(math.prod(shape) < 10_000 for shape in shapes):
             yield topic, name, dataclasses.replace(case, shapes=shapes)
-    for name, case in _OWN_CASES.items() if op == MUON_OP else ():
+    for name, case in _OWN_CASES.items():
         shapes = case.shapes if "shapes" in case.options() else _SHAPES  # type: ignore[assignment]
         yield "options", name, dataclasses.replace(case, shapes=shapes)
 
 
-def _prepare(op: str, case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
-    samples = optimizer_checks.samples_for(_FIRST_PASSES[op], case, device)
-    given = arguments.for_case(_FIRST_PASSES[op], case, samples, device)
+def _prepare(case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
+    samples = optimizer_checks.samples_for(FIRST_PASS.op, case, device)
+    given = arguments.for_case(FIRST_PASS.op, case, samples, device)
     return samples, given | {name: getattr(case, name) for name in Iteration._fields}
 
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
-    samples, given = _prepare(op, case, device)
+    samples, given = _prepare(case, device)
     _library.overload(op)(**given)
     for sample in samples:
         if not case.is_skipped():
@@ -67,7 +66,7 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
 
 
 def _check_refusal(op: str, name: str, spoil: Any, device: torch.device) -> None:
-    samples, given = _prepare(op, Case(shapes=[(5, 7)] * 3), device)
+    samples, given = _prepare(Case(shapes=[(5, 7)] * 3), device)
     given[name] = spoil(given[name])
     expect_error(lambda: _library.overload(op)(**given), ValueError, RuntimeError)
     for sample in samples:
@@ -75,12 +74,12 @@ def _check_refusal(op: str, name: str, spoil: Any, device: torch.device) -> None
 
 
 def _opcheck(op: str, case: Case, device: torch.device) -> None:
-    torch.library.opcheck(_library.overload(op), (), _prepare(op, case, device)[1])
+    torch.library.opcheck(_library.overload(op), (), _prepare(case, device)[1])
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
-    first_pass = _FIRST_PASSES[op]
-    for topic, name, case in _cases(op):
+    first_pass = FIRST_PASS.op
+    for topic, name, case in _cases():
         if optimizer_checks.applies(first_pass, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(_check_step, op, case, device))
     faults = optimizer_checks.faults_of(first_pass, device) | {
@@ -93,6 +92,7 @@ def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[
     for name, (carrier, spoil) in faults.items():
         if carrier in {*arguments.meanings(first_pass), *Iteration._fields}:
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
-    richest = (EVERYTHING if op == MUON_OP else ENCODED) if torch.bfloat16 in dtypes else Case()
-    case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)])
-    yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))
+    for richest in (EVERYTHING, ENCODED) if torch.bfloat16 in dtypes else (Case(),):
+        case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)])
+        name = "encoded: " * case.encoded + "torch.library.opcheck"
+        yield Check(op, "opcheck", name, partial(_opcheck, op, case, device))

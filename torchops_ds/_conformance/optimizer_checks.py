@@ -8,17 +8,15 @@ from typing import Any
 
 import torch
 
-from .. import _library
-from .._rules import OPS, RULES, TWINS
+from .._declarations import KERNELS, LIST_OPS, LIST_STEP, OPS
 from . import arguments, expectations, reference
-from .arguments import Arguments
 from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
 from .check import Check, Mismatch, expect_between, expect_error
 from .sample import Sample, arithmetic_error
 
 # A case that sets one of these options applies to the ops with an argument of that meaning.
 _NEEDS = {
-    **{i.name: i.name for rule in RULES.values() for i in rule.inputs if i.kind != "scalar"},
+    **{i.name: i.name for rule in KERNELS.values() for i in rule.inputs if i.kind != "scalar"},
     **{name: name for name in ("maximize", "grad_scale", "found_inf")},
     "clipping": "max_grad_norm",
     "masters": "master_params",
@@ -68,7 +66,7 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
     idle = [0.0, 0.0] if halfway else 1.0
     for samples in _calls(op, samples_for(op, case, device)):
         given = arguments.for_case(op, case, samples, device)
-        result = _library.overload(op)(**given)
+        result = arguments.run(op, given)
         expected = [idle if skipped else expectations.expect_step(OPS[op], s) for s in samples]
         for sample in samples:
             if "steps" in given and not (skipped or halfway):
@@ -82,7 +80,7 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
 
 def _check_norm(op: str, case: Case, device: torch.device) -> None:
     samples = samples_for(op, case, device)
-    result = _library.overload(op)(**arguments.for_case(op, case, samples, device))
+    result = arguments.run(op, arguments.for_case(op, case, samples, device))
     expected = torch.tensor(reference.norm(map(Sample.grad, samples)), dtype=torch.float64)
     _expect_result(result, expected, arguments.norm_dtype(samples), samples)
     for sample in samples:
@@ -92,7 +90,7 @@ def _check_norm(op: str, case: Case, device: torch.device) -> None:
 def _check_rollback(op: str, case: Case, device: torch.device) -> None:
     for sample in samples_for(op, case, device):
         earlier = expectations.step_for_rollback(sample)
-        _library.overload(op)(**arguments.for_case(op, case, [sample], device))
+        arguments.run(op, arguments.for_case(op, case, [sample], device))
         sample.expect("param", earlier.param)
         for role, state in zip(sample.state_names, earlier.states, strict=True):
             stored = sample.expect(role, state)
@@ -134,35 +132,52 @@ def faults_of(op: str, device: torch.device) -> dict[str, Fault]:
     return faults
 
 
-def _check_refusal(op: str, name: str, spoil: Callable[[Any], Any], device: torch.device) -> None:
-    case = Case(shapes=[(33,)] * 3)
+def _check_refusal(
+    op: str, name: str, spoil: Callable[[Any], Any], device: torch.device, encoded: bool
+) -> None:
+    case = Case(shapes=[(33,)] * 3, encoded=encoded)
     samples = _calls(op, samples_for(op, case, device))[0]
     given = arguments.for_case(op, case, samples, device)
     given[name] = spoil(given[name])
     # TORCH_CHECK, which a vendor is likely to use, raises the second.
-    expect_error(lambda: _library.overload(op)(**given), ValueError, RuntimeError)
+    expect_error(lambda: arguments.run(op, given), ValueError, RuntimeError)
     for sample in samples:
         sample.expect_rest_unchanged()
 
 
 def _opcheck(op: str, case: Case, device: torch.device) -> None:
     samples = _calls(op, samples_for(op, case, device))[0]
-    given: Arguments = arguments.for_case(op, case, samples, device)
-    torch.library.opcheck(_library.overload(op), (), given)
+    overload, keywords = arguments.call_of(op, arguments.for_case(op, case, samples, device))
+    torch.library.opcheck(overload, (), keywords)
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
     """Those that need no dtype outside `dtypes`."""
+    if op != LIST_STEP:
+        yield from checks_of(op, device, dtypes, encoded=False)
+        return
+    for meant in LIST_OPS:
+        for check in checks_of(meant, device, dtypes, encoded=True):
+            yield check._replace(op=op, name=f"as {meant}: {check.name}")
+
+
+def checks_of(
+    op: str, device: torch.device, dtypes: set[torch.dtype], encoded: bool
+) -> Iterator[Check]:
+    """With `encoded`, it is `_list_step_` that does the op's work."""
     check = {"grad_norm": _check_norm, "adam_rollback": _check_rollback}.get(op, _check_step)
-    is_twin = op in TWINS.values()
-    for topic, name, case in encoded_cases() if is_twin else all_cases(OPS[op].rule):
+    for topic, name, case in encoded_cases() if encoded else all_cases(OPS[op].rule):
         if applies(op, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(check, op, case, device))
     carriers = {meaning: name for name, meaning in OPS[op].meanings.items()}
     for name, (meaning, spoil) in faults_of(op, device).items():
         if carrier := carriers.get(meaning):
-            yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
-    richest = ENCODED if is_twin else EVERYTHING
-    richest = richest if applies(op, richest) and torch.bfloat16 in dtypes else Case()
+            yield Check(
+                op, "errors", name, partial(_check_refusal, op, carrier, spoil, device, encoded)
+            )
+    richest = ENCODED if encoded else EVERYTHING
+    richest = (
+        richest if applies(op, richest) and torch.bfloat16 in dtypes else Case(encoded=encoded)
+    )
     case = dataclasses.replace(richest, shapes=[(5, 7), (3,)])
     yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor
 
 from .._checks import NARROW_DTYPES
-from .._rules import Rule
-from ..portable import rounding
+from .._declarations import Kernel
+from .._state import random_bits
 from . import formats, reference
 from .cases import Case
 from .check import expect_between, expect_equal
@@ -22,7 +22,7 @@ def arithmetic_error(dtype: torch.dtype) -> float:
 
 class Sample:
     def __init__(
-        self, case: Case, index: int, step: int, device: torch.device, rule: Rule | None
+        self, case: Case, index: int, step: int, device: torch.device, rule: Kernel | None
     ) -> None:
         """`step` is the one being taken."""
         self.case, self.index, self.step, self.device = case, index, step, device
@@ -126,7 +126,7 @@ class Sample:
         actual = formats.decode(codes, scales)
         expect_equal(f"the scales of {name}", scales, formats.encode(actual, codes.dtype)[1])
         low, high = (each.nan_to_num(math.inf) for each in (low, high))
-        dither = rounding.remixed_dither(self._bits())
+        dither = random_bits.remixed_dither(self._bits())
         limited = [formats.within_range(each, scales, codes.dtype, dither) for each in (low, high)]
         expect_between(name, actual, *limited)
         return actual.clamp(low, high)
@@ -177,7 +177,9 @@ class Sample:
 
     def _bits(self) -> Tensor:
         role = self.state_names[0] if self.case.codes and self.state_names else "param"
-        return rounding.draw(self.operands[role].before, self.rounding_key, torch.tensor(self.step))
+        return random_bits.draw(
+            self.operands[role].before, self.rounding_key, torch.tensor(self.step)
+        )
 
     def _round(self, role: str, values: Tensor) -> Tensor:
         dtype, case = self.operands[role].before.dtype, self.case
@@ -191,7 +193,7 @@ class Sample:
         if has_extra:
             return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
         if stochastic:
-            return formats.rounded_to_16_bits(values, dtype, rounding.dither_for(number, bits))
+            return formats.rounded_to_16_bits(values, dtype, random_bits.dither_for(number, bits))
         if self._is_fine:
             return formats.rounded(values, 7, (bits % 2**16).double() / 2**16)
         return formats.rounded(values, 3, (bits % 2**20).double() / 2**20)

@@ -3,7 +3,7 @@
 import torch
 
 from .._checks import FLOAT_DTYPES
-from .._rules import COMPUTING_OPS
+from .._declarations import COMPUTING_OPS
 from . import muon_checks, optimizer_checks, swap_checks
 from .check import Check
 
@@ -23,5 +23,5 @@ def supported_dtypes(device: torch.device) -> set[torch.dtype]:
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> list[Check]:
-    family = next((each for each in (muon_checks, swap_checks) if op in each.OPS), optimizer_checks)
-    return list(family.checks(op, device, dtypes))
+    module = next((each for each in (muon_checks, swap_checks) if op in each.OPS), optimizer_checks)
+    return list(module.checks(op, device, dtypes))

@@ -16,12 +16,13 @@ from typing import Any
 import torch
 
 from .._checks import refuse
-from .ferry import Ferry, Work
-from .memory import Need, Part, Store, Task, dense_strides
-from .runs import ordered_like, stays_whole
+from .._tensors import dense_strides
+from .memory import Need, Store
 from .staged import Rows, StagedStore, joined
 from .state_file import StateFile
 from .stream import Stream, Visit
+from .task import Part, Task, Work, ordered_like, stays_whole
+from .transfer import HostTransfer
 from .windows import PAGE, Job, Piece, Window
 
 _MOST_FILES = 8
@@ -34,11 +35,11 @@ class FileStore(StagedStore):
         super().__init__(owner, budget)
         directory.mkdir(parents=True, exist_ok=True)
         self.directory, self.offloads, self._closed = directory, offloads, False
-        self._ferry = Ferry(budget)
+        self._transfer = HostTransfer(budget)
         self._streaming = threading.Lock()
         self._files: weakref.WeakSet[StateFile] = weakref.WeakSet()
         self._newest: StateFile | None = None
-        self._counts = Store()
+        self._small = Store()
         self._stream = Stream(budget)
 
     def reserve(self, needs: Sequence[Need]) -> StateFile:
@@ -61,10 +62,8 @@ class FileStore(StagedStore):
             if torch.is_tensor(need.value) or need.value:  # a new file holds zeros
                 value = need.value
                 if not torch.is_tensor(value):
-                    value = torch.full((), value, dtype=need.dtype, device="cpu").expand(
-                        array.shape
-                    )
-                jobs.append(Job([value], array, self._places_of([array])))
+                    value = torch.full((), value, dtype=need.dtype, device="cpu")
+                jobs.append(Job([value.expand(array.shape)], array, self._places_of([array])))
 
         def fill(window: Window, buffer: torch.Tensor) -> None:
             buffer.zero_()
@@ -74,8 +73,8 @@ class FileStore(StagedStore):
         self._pass(jobs, fill, read=False)
         return made
 
-    def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        return self._counts.make([need.on_host() if self.offloads else need for need in needs])
+    def make_small(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        return self._small.make([need.on_host() if self.offloads else need for need in needs])
 
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         # Stochastic rounding numbers the elements in the parameter's memory order.
@@ -88,10 +87,7 @@ class FileStore(StagedStore):
         jobs, owners = [], []
         for number, task in enumerate(tasks):
             for member, (tensors, arrays) in enumerate(task.members()):
-                like, whole = (
-                    ordered_like(task, tensors, arrays),
-                    stays_whole(task, tensors, arrays),
-                )
+                like, whole = ordered_like(task, tensors, arrays), stays_whole(task, tensors)
                 jobs.append(Job(tensors, like, self._places_of(arrays), whole))
                 owners.append((number, member))
         places = [place for job in jobs for place, _ in job.arrays if place]
@@ -118,7 +114,9 @@ class FileStore(StagedStore):
             found = itertools.groupby(window.pieces, lambda piece: owners[piece.job][0])
             shares = [(number, list(pieces)) for number, pieces in found]
             if self.offloads:
-                work = self._ferry.carry(tasks, [(n, parts(pieces, host)) for n, pieces in shares])
+                work = self._transfer.on_host(
+                    tasks, [(n, parts(pieces, host)) for n, pieces in shares]
+                )
             else:
                 work = visit_devices(shares, host)
             self._run_each(tasks, work, results)
@@ -131,7 +129,7 @@ class FileStore(StagedStore):
 
     def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
         arrays = list(arrays)
-        self._counts.tidy(arrays)
+        self._small.tidy(arrays)
         super().tidy(arrays)
         in_use = {place.pack for place in self._places.values()}
         if self._newest is not None and self._newest.used and self._newest not in in_use:
@@ -157,7 +155,7 @@ class FileStore(StagedStore):
     def close(self) -> None:
         self._closed = True
         self._stream.close()
-        self._ferry.close()
+        self._transfer.close()
         self._remove_files()
 
     def _places_of(self, arrays: Sequence[torch.Tensor]) -> list[Any]:

@@ -5,9 +5,10 @@ from typing import Any
 
 import torch
 
-from .ferry import Ferry
-from .memory import Need, Part, Store, Task
+from .memory import Need, Store
 from .staged import Rows, StagedStore, joined
+from .task import Part, Task
+from .transfer import HostTransfer
 
 
 class HostStore(StagedStore):
@@ -15,7 +16,7 @@ class HostStore(StagedStore):
 
     def __init__(self, owner: str, budget: int) -> None:
         super().__init__(owner, budget)
-        self._ferry = Ferry(budget)
+        self._transfer = HostTransfer(budget)
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
         return super().make([need.on_host() for need in needs])
@@ -29,7 +30,7 @@ class HostStore(StagedStore):
             for number, task in enumerate(tasks)
         ]
         results: Rows = [[] for _ in tasks]
-        self._run_each(tasks, self._ferry.carry(tasks, work), results)
+        self._run_each(tasks, self._transfer.on_host(tasks, work), results)
         return joined(results)
 
     def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
@@ -39,4 +40,4 @@ class HostStore(StagedStore):
         return HostStore(self._owner, self.budget)
 
     def close(self) -> None:
-        self._ferry.close()
+        self._transfer.close()

@@ -1,4 +1,7 @@
-"""The plainest store, and what the others share with it: arrays that lie side by side in packs.
+"""The plainest store, and what the others share with it.
+
+A store lays many arrays side by side in one flat buffer, called a pack. An op can then be given a
+few packs in place of thousands of tensors.
 
 Note [The state is the only record]
 A store keeps no list of parameters. It knows where each tensor that it handed out lies, and learns
@@ -9,14 +12,14 @@ and add, remove or resize parameters, and nothing here goes stale.
 import contextlib
 import weakref
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Sequence
-from typing import Any, NamedTuple, Protocol
+from collections.abc import Iterable, Sequence
+from typing import Any, NamedTuple
 
 import torch
 
-from .. import _torch_internals as internals
-
-HOST = torch.device("cpu")
+from .._tensors import PLAIN_TYPES, dense_strides
+from .._torch.tensors import share_as_part_of
+from .task import Task
 
 _LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
 _LEAST_ALIVE = 0.75
@@ -24,7 +27,7 @@ _SMALL_PACK = _LARGEST_PACK // 16
 
 
 class Need(NamedTuple):
-    """An array in the shape, memory order and device of `like`."""
+    """A request for an array with the shape, memory order and device of `like`."""
 
     like: torch.Tensor
     dtype: torch.dtype
@@ -43,33 +46,6 @@ class Need(NamedTuple):
         return self._replace(like=like)
 
 
-class Part(NamedTuple):
-    """A run of the elements of one of a task's members, with that run of each of its arrays."""
-
-    member: int
-    position: int
-    last: bool
-    tensors: list[torch.Tensor]
-    arrays: list[torch.Tensor]
-
-
-class Task(Protocol):
-    """Work on the arrays of several members, each with tensors of the same shape."""
-
-    @property
-    def needs_whole_members(self) -> bool: ...
-
-    @property
-    def in_blocks(self) -> bool:
-        """If so the arrays are row-major, and a part must start where a page of them does."""
-
-    def members(self) -> Iterator[tuple[list[torch.Tensor], list[torch.Tensor]]]:
-        """The tensors and the arrays of each."""
-
-    def run(self, parts: Sequence[Part] | None = None) -> torch.Tensor | None:
-        """On these parts, or on everything where it lies. A result has a row for each member."""
-
-
 class Pack:
     def __init__(self, storage: torch.UntypedStorage) -> None:
         self.address, self.size, self.used = storage.data_ptr(), storage.nbytes(), 0
@@ -80,23 +56,19 @@ class Place(NamedTuple):
     offset: int
 
 
-def dense_strides(like: torch.Tensor) -> tuple[int, ...]:
-    return (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
-
-
 def _can_pack(need: Need) -> bool:
-    plain = type(need.like) in (torch.Tensor, torch.nn.Parameter)
+    plain = type(need.like) in PLAIN_TYPES
     return plain and need.nbytes > 0 and (need.like.is_cpu or need.like.is_cuda)
 
 
 def _await_other_streams(device: torch.device) -> None:
-    """Before a pack's memory is used again. `record_stream` does nothing on a slice of it."""
+    """Wait before a pack's memory is used again: `record_stream` does nothing on a slice of it."""
     if torch.cuda.is_initialized() and not torch.cuda.is_current_stream_capturing():
         torch.cuda.synchronize(device)
 
 
 class Store:
-    """Beside the parameters."""
+    """Keeps each array on its parameter's device."""
 
     on_host = False
     """Whether the state is on the host, wherever the parameters are."""
@@ -111,7 +83,7 @@ class Store:
         self._counted = torch.empty(0, device="cpu")
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        """Each array has a storage of its own, so that saving one saves no others."""
+        """New arrays. Each has a storage of its own, so that saving one saves no others."""
         made: dict[int, torch.Tensor] = {}
         for device, members in self._shares(needs):
             size = sum(self._room(needs[index].nbytes) for index in members)
@@ -128,10 +100,11 @@ class Store:
             made[index].copy_(value) if torch.is_tensor(value) else made[index].fill_(value)
         return [made[index] for index in range(len(needs))]
 
-    def make_counts(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+    def make_small(self, needs: Sequence[Need]) -> list[torch.Tensor]:
+        """New arrays that no task lists, such as step counts. They lie where the kernels run."""
         return self.make(needs)
 
-    def buffers(self) -> list[torch.Tensor]:
+    def packs(self) -> list[torch.Tensor]:
         return list(self._buffers.values())
 
     def has_storage_of(self, tensor: torch.Tensor) -> bool:
@@ -149,10 +122,11 @@ class Store:
         return True
 
     def run(self, tasks: Sequence[Task]) -> list[Any]:
+        """Bring each task's arrays and tensors together, run it, and return its result."""
         return [task.run() for task in tasks]
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
-        """Holds every `run` of one step."""
+        """A context around every `run` of one step."""
         return contextlib.nullcontext()
 
     def is_untidy(self) -> bool:
@@ -182,6 +156,9 @@ class Store:
     def expect_whole(self) -> None:
         """Raise unless the state can be used."""
 
+    def wait_until_idle(self) -> None:
+        """Return when nothing is writing to the arrays."""
+
     def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> "Store":
         """The store to copy these arrays of a checkpoint to."""
         return self
@@ -209,7 +186,7 @@ class Store:
     def _view(self, pack: Pack, whole: torch.UntypedStorage, need: Need) -> torch.Tensor:
         storage: Any = whole[pack.used : pack.used + need.nbytes]
         if whole.device.type == "cuda":
-            internals.share_as_part_of(storage, whole, pack.used)
+            share_as_part_of(storage, whole, pack.used)
         self._places[storage] = Place(pack, pack.used)
         self._places_since += 1
         pack.used += self._room(need.nbytes)

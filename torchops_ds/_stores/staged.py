@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
-from .._checks import refuse
-from ..swap._interrupts import deferred_interrupt
-from .ferry import Work
-from .memory import Store, Task
+from .._checks import refuse, refuse_after_half_a_step
+from .._interrupts import deferred_interrupt
+from .._tensors import lasting_tensors
+from .memory import Store
+from .task import Task, Work
 
 Rows = list[list[torch.Tensor]]
 """For each task, the results of its runs so far."""
@@ -30,16 +31,13 @@ class StagedStore(Store):
     def stepping(self) -> Iterator[None]:
         """If the block fails once a task has begun, only a checkpoint helps."""
         self.expect_whole()
-        with deferred_interrupt():
+        with deferred_interrupt(), lasting_tensors():  # the buffers outlast the step
             yield
             self._spoiled = False
 
     def expect_whole(self) -> None:
         if self._spoiled:
-            raise RuntimeError(
-                f"{self._owner}: a step began and did not end, so only part of the weights and "
-                "state may have moved. Load a checkpoint of the model and of the optimizer."
-            )
+            refuse_after_half_a_step(self._owner)
 
     def _run_each(
         self, tasks: Sequence[Task], work: Generator[Work, None, None], results: Rows

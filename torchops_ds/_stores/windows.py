@@ -8,8 +8,8 @@ from typing import NamedTuple
 import torch
 
 from .memory import Place
-from .runs import cut_into_runs
 from .state_file import StateFile
+from .task import cut_into_runs
 
 PAGE = mmap.PAGESIZE
 

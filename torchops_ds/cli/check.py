@@ -8,10 +8,10 @@ from pathlib import Path
 import torch
 
 from .. import _library
-from .. import _torch_internals as internals
 from .._checks import FLOAT_DTYPES, dtype_text
 from .._conformance import suite
 from .._conformance.check import TOPICS, Check, Mismatch
+from .._torch.dispatcher import kernel_source
 from .table import format_table
 
 _FAILURES_SHOWN_PER_OP = 5
@@ -103,7 +103,7 @@ def _failure(check: Check) -> str | None:
 
 def _kernel(op: str, device: torch.device) -> str:
     """Lets a vendor see that it is their kernel that was checked."""
-    source = internals.kernel_source(_library.qualified(op), device)
+    source = kernel_source(_library.qualified(op), device)
     if source == _library.__file__:
         return "portable"
     return "built-in" if source.endswith("registration/kernels.h") else Path(source).name or "other"

@@ -6,7 +6,7 @@ import platform
 import torch
 
 from .. import _C, __version__, _cuda, _library
-from .._rules import PACKED_OPS
+from .._declarations import PACKED_OPS
 from .table import format_table
 
 _BACK_ENDS = {"CPU": "CPU", "CUDA": "CUDA", "PrivateUse1": "PrivateUse1", "fake": "Meta"}

@@ -5,8 +5,8 @@ from typing import Any, Generic, SupportsFloat, TypeVar
 
 import torch
 
-from .. import _torch_internals as internals
 from .._checks import refuse
+from .._torch.dispatcher import below_inplace_or_view
 
 Number = SupportsFloat
 Entry = TypeVar("Entry")
@@ -30,7 +30,7 @@ def run(op: Any, written: Sequence[torch.Tensor], *arguments: Any) -> Any:
     """Call an op and bump versions here, which halves the cost of a call for each tensor."""
     if torch.compiler.is_compiling():
         return op(*arguments)
-    with internals.below_inplace_or_view():
+    with below_inplace_or_view():
         result = op(*arguments)
     torch.autograd.graph.increment_version(written)
     return result

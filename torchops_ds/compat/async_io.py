@@ -13,11 +13,11 @@ import torch
 
 from .. import _C
 from .._checks import refuse
+from .._interrupts import deferred_interrupt
 from ..swap import _memory as memory
 from ..swap._arguments import PathArgument, Settings, encoded_path, whole_number
 from ..swap._checks import check_readable, check_writable
 from ..swap._exit import failing_the_process
-from ..swap._interrupts import deferred_interrupt
 from .pin_memory import pin_handle
 
 __all__ = ["aio_handle", "aio_read", "aio_write", "deepspeed_memcpy"]

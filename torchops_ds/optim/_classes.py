@@ -1,18 +1,15 @@
-"""The classes. Each names its rules and its arguments; the driver does the rest."""
+"""The classes. Each has a constructor, and names its rules in _rules/rule_sets.py."""
 
 from typing import Any
 
-import torch
 from torch.optim.optimizer import ParamsT
 
-from .._checks import NON_NEGATIVE, refuse
-from .._rules import Rule
+from .._checks import refuse, switch
+from .._rules import rule_sets
+from .._values import Group, Scalar
 from ..swap._arguments import PathArgument, encoded_path
-from ._driver import FusedOptimizer
-from ._family import Family
-from ._muon_class import FusedMuon
-from ._options import check_number, switch
-from ._values import Group, Scalar
+from ._base import FusedOptimizer
+from ._muon import FusedMuon
 
 __all__ = [
     "FusedAdagrad",
@@ -26,14 +23,6 @@ __all__ = [
 ]
 
 
-class _AdamFamily(Family):
-    def rule_of_group(self, group: Group) -> Rule:
-        return self.rules[1] if group["amsgrad"] else self.rules[0]
-
-    def check(self, owner: str, group: Group) -> None:
-        switch(owner, "amsgrad", group["amsgrad"])
-
-
 class FusedAdam(FusedOptimizer):
     """AdamW, or with `adam_w_mode=False` Adam with L2 decay, in one pass over memory.
 
@@ -43,9 +32,15 @@ class FusedAdam(FusedOptimizer):
         v = beta2 * v + (1 - beta2) * g * g
         p -= lr * (weight_decay * p + (m / c1) / (sqrt(v / c2) + eps))
 
-    In L2 mode, `weight_decay * p` is added to `g` instead. `amsgrad` divides by the largest `v` so
-    far. `set_grad_none` is what `zero_grad()` does by default. The keyword options are described
-    under the base class.
+    It has DeepSpeed's constructor. For torch's, see FusedAdamW.
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, betas, eps, weight_decay: as in the formula. Each may be a one-element tensor.
+        adam_w_mode: False adds `weight_decay * p` to `g` instead.
+        amsgrad: divide by the largest `v` so far.
+        set_grad_none: what `zero_grad()` does by default.
+        **options: those of every class. See FusedOptimizer.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedAdam([p], lr=0.1)
@@ -55,7 +50,7 @@ class FusedAdam(FusedOptimizer):
     tensor([0.9000, 0.9000])
     """
 
-    _family = _AdamFamily("adam", "amsgrad")
+    _rule_set = rule_sets.AdamRules
 
     def __init__(
         self,
@@ -75,19 +70,14 @@ class FusedAdam(FusedOptimizer):
             bias_correction=bias_correction, amsgrad=amsgrad, set_grad_none=set_grad_none
         )
         # Torch's name, for its checkpoints.
-        defaults["decoupled_weight_decay"] = switch(self._name, "adam_w_mode", adam_w_mode)
+        defaults["decoupled_weight_decay"] = switch(type(self).__name__, "adam_w_mode", adam_w_mode)
         super().__init__(params, defaults, **options)
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and "adam_w_mode" in param_group:
             mode = param_group.pop("adam_w_mode")
-            param_group["decoupled_weight_decay"] = switch(self._name, "adam_w_mode", mode)
+            param_group["decoupled_weight_decay"] = switch(type(self).__name__, "adam_w_mode", mode)
         super().add_param_group(param_group)
-
-
-class _AdamWFamily(_AdamFamily):
-    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
-        return {**theirs, "decoupled_weight_decay": True}  # as torch's class does on loading
 
 
 class FusedAdamW(FusedOptimizer):
@@ -95,6 +85,11 @@ class FusedAdamW(FusedOptimizer):
 
     As with torch's class, GradScaler unscales the gradients and skips steps unless `fused=True`.
     `master_weights` and `max_grad_norm` imply that, as they do both in the kernel.
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, betas, eps, weight_decay, amsgrad: as for torch's class.
+        **options: those of every class. See FusedOptimizer.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedAdamW([p], lr=0.1)
@@ -104,7 +99,7 @@ class FusedAdamW(FusedOptimizer):
     tensor([0.8990, 0.8990])
     """
 
-    _family = _AdamWFamily("adam", "amsgrad")
+    _rule_set = rule_sets.AdamWRules
 
     def __init__(
         self,
@@ -125,7 +120,13 @@ class FusedAdamW(FusedOptimizer):
 
 
 class SwappedAdam(FusedAdam):
-    """`FusedAdam` with a `swap_dir`.
+    """`FusedAdam` that keeps its state in a file.
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        swap_dir: the folder for that file.
+        buffer_bytes: the most memory for state on its way to and from it.
+        *arguments, **options: FusedAdam's.
 
     >>> import tempfile
     >>> p = torch.nn.Parameter(torch.ones(2))
@@ -144,7 +145,7 @@ class SwappedAdam(FusedAdam):
         buffer_bytes: int = 128 << 20,
         **options: Any,
     ) -> None:
-        swap_dir = encoded_path(self._name, "swap_dir", swap_dir)
+        swap_dir = encoded_path(type(self).__name__, "swap_dir", swap_dir)
         super().__init__(
             params, *arguments, swap_dir=swap_dir, buffer_bytes=buffer_bytes, **options
         )
@@ -158,6 +159,12 @@ class FusedLion(FusedOptimizer):
 
     The sign of 0 is 0, and that of NaN is NaN.
 
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, betas, weight_decay: as in the formula. Each may be a one-element tensor.
+        set_grad_none: what `zero_grad()` does by default.
+        **options: those of every class. See FusedOptimizer.
+
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedLion([p], lr=0.1)
     >>> p.grad = torch.tensor([5.0, -0.01])
@@ -166,7 +173,7 @@ class FusedLion(FusedOptimizer):
     tensor([0.9000, 1.1000])
     """
 
-    _family = Family("lion")
+    _rule_set = rule_sets.LionRules
 
     def __init__(
         self,
@@ -181,12 +188,6 @@ class FusedLion(FusedOptimizer):
         super().__init__(params, defaults, **options)
 
 
-class _LambFamily(Family):
-    def check(self, owner: str, group: Group) -> None:
-        if group["amsgrad"]:
-            refuse(owner, "amsgrad", "False (LAMB has no AMSGrad)", group["amsgrad"])
-
-
 class FusedLamb(FusedOptimizer):
     """DeepSpeed's variant of LAMB. With Adam's `m`, `v`, `c1` and `c2`, for each tensor::
 
@@ -194,7 +195,13 @@ class FusedLamb(FusedOptimizer):
         r = clamp(norm(p) / norm(u), min_coeff, max_coeff), or 1 if a norm is 0
         p -= lr * sqrt(c2) / c1 * r * u
 
-    `eps_inside_sqrt` divides by `sqrt(v + eps)` instead.
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, betas, eps, weight_decay, max_coeff, min_coeff: as in the formula.
+        bias_correction: False makes `c1` and `c2` 1.
+        eps_inside_sqrt: divide by `sqrt(v + eps)` instead.
+        amsgrad: must be False.
+        **options: those of every class. See FusedOptimizer.
 
     >>> p = torch.nn.Parameter(torch.full((2,), 4.0))
     >>> optimizer = FusedLamb([p], lr=0.1, bias_correction=False)
@@ -204,7 +211,7 @@ class FusedLamb(FusedOptimizer):
     tensor([3.6000, 3.6000])
     """
 
-    _family = _LambFamily("lamb")
+    _rule_set = rule_sets.LambRules
 
     def __init__(
         self,
@@ -227,18 +234,16 @@ class FusedLamb(FusedOptimizer):
         super().__init__(params, defaults, max_grad_norm=max_grad_norm, **options)
 
     def get_lamb_coeffs(self) -> list[float]:
-        """The trust ratio of each parameter that had a gradient in the last step, in order."""
-        return self._reports.of_stepped_params()
+        """The trust ratio of each parameter that had a gradient in the last step, in order.
 
-
-class _SgdFamily(Family):
-    has_counts = False
-
-    def rule_of_group(self, group: Group) -> Rule:
-        momentum = group["momentum"]
-        return (
-            self.rules[1] if isinstance(momentum, torch.Tensor) or momentum != 0 else self.rules[0]
-        )
+        >>> p = torch.nn.Parameter(torch.full((2,), 400.0))
+        >>> optimizer = FusedLamb([p])
+        >>> p.sum().backward()
+        >>> optimizer.step()
+        >>> optimizer.get_lamb_coeffs()
+        [10.0]
+        """
+        return self._context.reports.of_stepped_params()
 
 
 class FusedSGD(FusedOptimizer):
@@ -247,7 +252,11 @@ class FusedSGD(FusedOptimizer):
         b = momentum * b + (1 - dampening) * d, or d in the first step
         p -= lr * (d + momentum * b if nesterov else b)
 
-    Without momentum it keeps no `b`.
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, momentum, dampening, weight_decay, nesterov: as for torch's class. Without momentum it
+            keeps no `b`.
+        **options: those of every class. See FusedOptimizer.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedSGD([p], lr=0.1, momentum=0.5)
@@ -258,7 +267,7 @@ class FusedSGD(FusedOptimizer):
     tensor([0.7500, 0.7500])
     """
 
-    _family = _SgdFamily("plain_sgd", "sgd")
+    _rule_set = rule_sets.SgdRules
 
     def __init__(
         self,
@@ -270,20 +279,11 @@ class FusedSGD(FusedOptimizer):
         nesterov: bool = False,
         **options: Any,
     ) -> None:
-        if switch(self._name, "nesterov", nesterov) and (momentum == 0 or dampening != 0):
+        if switch(type(self).__name__, "nesterov", nesterov) and (momentum == 0 or dampening != 0):
             got = f"momentum={momentum} and dampening={dampening}"
-            refuse(self._name, "nesterov", "a momentum and no dampening beside it", got)
+            refuse(type(self).__name__, "nesterov", "a momentum and no dampening beside it", got)
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, {**defaults, "nesterov": nesterov}, **options)
-
-
-class _AdagradFamily(Family):
-    def first_value(self, group: Group) -> float:
-        return float(group["initial_accumulator_value"])
-
-    def check(self, owner: str, group: Group) -> None:
-        name = "initial_accumulator_value"
-        check_number(owner, name, group[name], NON_NEGATIVE)
 
 
 class FusedAdagrad(FusedOptimizer):
@@ -291,6 +291,12 @@ class FusedAdagrad(FusedOptimizer):
 
         sum += d * d
         p -= lr / (1 + (step - 1) * lr_decay) * d / (sqrt(sum) + eps)
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, lr_decay, weight_decay, eps: as in the formula. Each may be a one-element tensor.
+        initial_accumulator_value: the value that `sum` starts at.
+        **options: those of every class. See FusedOptimizer.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedAdagrad([p], lr=0.1)
@@ -300,7 +306,7 @@ class FusedAdagrad(FusedOptimizer):
     tensor([0.9000, 0.9000])
     """
 
-    _family = _AdagradFamily("adagrad")
+    _rule_set = rule_sets.AdagradRules
 
     def __init__(
         self,
@@ -317,7 +323,7 @@ class FusedAdagrad(FusedOptimizer):
         super().__init__(params, defaults, **options)
 
     def state_dict(self) -> dict[str, Any]:
-        """With a state for every parameter that can be trained, as torch's class demands."""
-        with self._lock:
-            self._create_all_state()
+        # Torch's class demands a state for every parameter that can be trained.
+        with self._context.lock:
+            self._context.create_state(self._context.trained())
             return super().state_dict()

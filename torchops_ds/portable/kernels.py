@@ -28,17 +28,17 @@ def portable_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor
     call = Call(op, *arguments, **options)
     rule, action = call.op.rule, call.op.action
     if rule and not rule.measure_op and not call.count:
-        return None  # with no tensors to name a device, the scalars would be brought to the host
+        return call.no_result()  # with no device named, the scalars would be brought to the host
     settings = Settings(call)
     if rule is None:
         return _grad_norm(call, settings) if action == "norm" else None
     update = getattr(rules, rule.name)
     if rule.measure_op is None:
         for tensors in operands_of(call, settings):
-            # The rollback must look at every element before it changes one.
-            for run in [tensors] if op == "adam_rollback" else tensors.in_runs():
+            # A kernel with no list op, such as the rollback, may look at every element first.
+            for run in tensors.in_runs() if rule.op else [tensors]:
                 update(run, settings)
-        return None
+        return call.no_result()
 
     def sums_of(index: int, tensors: Operands) -> torch.Tensor:
         if action == "finish":

@@ -1,6 +1,5 @@
 """Widens a call's tensors for the rules and narrows the results, without waiting for the device."""
 
-import itertools
 import math
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
@@ -10,7 +9,10 @@ import torch
 
 from .._call import Call
 from .._checks import NARROW_DTYPES, RATE
-from . import encodings, rounding
+from .._state import random_bits
+from .._state.buffers import buffers_of
+from .._state.codecs import EXTRA_BITS, MASTER, LowBits
+from .._state.codecs.base import blocks_of
 
 Scalar = float | torch.Tensor
 """A number that the host knows, or a 0-dim tensor whose value it must not wait for."""
@@ -90,9 +92,9 @@ class Operands:
     rounding_key: int | None
     stochastic: tuple[torch.dtype, ...]
     """The dtypes that are rounded at random."""
+    codecs: list[Any]
     scales: list[torch.Tensor]
-    """If the states are codes."""
-    fine_codes: bool
+    """Both are empty unless the states are codes."""
 
     def __post_init__(self) -> None:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
@@ -110,7 +112,7 @@ class Operands:
             return
         for first in range(0, numel, _RUN):
             run: list[Any] = [x if x is None else x.view(-1)[first : first + _RUN] for x in tensors]
-            blocks = slice(first // encodings.BLOCK, (first + _RUN) // encodings.BLOCK)
+            blocks = [blocks_of(slice(first, first + _RUN), codec.block) for codec in self.codecs]
             is_last = first + _RUN >= numel
             yield replace(
                 self,
@@ -119,18 +121,14 @@ class Operands:
                 step=self.step if self.step is None or is_last else self.step.clone(),
                 rounding_key=self.rounding_key
                 if self.rounding_key is None
-                else rounding.key_moved_on(self.rounding_key, first),
-                scales=[scales.view(-1)[blocks] for scales in self.scales],
+                else random_bits.key_moved_on(self.rounding_key, first),
+                scales=[each.view(-1)[run] for each, run in zip(self.scales, blocks, strict=True)],
             )
 
     def weight(self) -> torch.Tensor:
-        param, master = self.param, self.master
-        if master is None:
-            return param.to(self._dtype)
-        if not master.is_floating_point():
-            return encodings.join(param, master)
-        # Note [Stale masters] in csrc/ops/common/element.h.
-        return torch.where(master.to(param.dtype) == param, master, param.to(self._dtype))
+        if self.master is None:
+            return self.param.to(self._dtype)
+        return _low_bits_codec(self.master).whole(self.param, self.master)
 
     def grad(self) -> torch.Tensor:
         return self.raw_grad.to(self._dtype) * self.settings.grad_shrink * self.settings.grad_factor
@@ -138,11 +136,8 @@ class Operands:
     def states(self) -> list[torch.Tensor]:
         if not self.scales:
             return [state.to(self._dtype) for state in self.stored]
-        decode = encodings.decode_fine if self.fine_codes else encodings.decode
-        return [
-            decode(codes, encodings.for_each_element(scales.reshape(-1), codes.numel()))
-            for codes, scales in zip(self.stored, self.scales, strict=True)
-        ]
+        every = zip(self.codecs, self.stored, self.scales, strict=True)
+        return [codec.decode(arrays) for codec, *arrays in every]
 
     def safe_eps(self, eps: Scalar) -> Scalar:
         """TensorFacts::safe_eps in csrc/ops/common/rule.h."""
@@ -150,36 +145,30 @@ class Operands:
             return eps
         return eps.clamp(min=2.0**-63) if isinstance(eps, torch.Tensor) else max(eps, 2.0**-63)
 
-    def store_states(self, *values: torch.Tensor) -> list[torch.Tensor]:
-        """Returns them as rounded, unless they are fine codes."""
-        rounded = []
+    def store_states(self, *values: torch.Tensor) -> None:
         for number, (state, value) in enumerate(zip(self.stored, values, strict=True)):
             if self.scales:
-                if self.fine_codes:
-                    codes, scales = encodings.encode_fine(value, self._draw())
-                else:
-                    dither = (self._draw() & 0xFFFFF).to(torch.int32)
-                    rounded.append(encodings.coarsen(value, dither))
-                    codes, scales = encodings.encode(
-                        rounded[-1], state.dtype, rounding.remixed_dither(self._draw())
-                    )
+                codes, scales = self.codecs[number].encode(value, self._draw())
                 self._store(state, codes)
                 self._store(self.scales[number], scales.view(self.scales[number].shape))
             else:
-                self._store(state, value, rounding.FIRST_STATE + number)
-                rounded.append(state)
-        return rounded
+                self._store(state, value, random_bits.FIRST_STATE + number)
+
+    def as_stored(self, *values: torch.Tensor) -> list[torch.Tensor]:
+        """What `store_states` has rounded these to, before any codes limited their range."""
+        pairs = zip(self.codecs, values, strict=False)
+        return [codec.rounded(value, self._draw()) for codec, value in pairs] or self.stored
 
     def store_weight(self, value: torch.Tensor) -> None:
         """The last store of a step: it advances the count."""
         weight, copy = (self.param, self.copy) if self.master is None else (self.master, self.param)
         if weight.is_floating_point():
-            self._store(weight, value, rounding.WEIGHT)
+            self._store(weight, value, random_bits.WEIGHT)
             if copy is not None:
                 self._store(copy, weight)
         else:
-            dither = (self._draw() & 0xFF).to(torch.int32) if weight.dtype == torch.int8 else 0
-            param, extra = encodings.split(value, weight.dtype, dither)
+            codec: Any = _low_bits_codec(weight)
+            param, extra = codec.split(value, self._draw() if codec.draws else None)
             self._store(self.param, param)
             self._store(weight, extra)
         if self.step is not None:
@@ -189,14 +178,18 @@ class Operands:
         if self._bits is None:
             assert self.rounding_key is not None
             ordered = self.stored[0] if self.scales else self.param
-            self._bits = rounding.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
+            self._bits = random_bits.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
         return self._bits
 
     def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None = None) -> None:
         if role is not None and target.dtype in self.stochastic:
-            dither = rounding.dither_for(role, self._draw())
-            value = rounding.round_stochastically(value.float(), target.dtype, dither)
+            dither = random_bits.dither_for(role, self._draw())
+            value = random_bits.round_stochastically(value.float(), target.dtype, dither)
         target.copy_(self.settings.unless_skipped(value.to(target.dtype), target))
+
+
+def _low_bits_codec(stored: torch.Tensor) -> LowBits:
+    return MASTER if stored.is_floating_point() else EXTRA_BITS[8 * stored.itemsize]
 
 
 def _rounded_at_random(call: Call) -> tuple[torch.dtype, ...]:
@@ -209,13 +202,15 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
     assert call.op.rule is not None
     states = [call.tensors(f"{name}s") for name in call.op.rule.states]
     steps, masters = iter(call.tensors("steps")), iter(call.tensors("master_params"))
-    keys, scales = iter(call.values.get("rounding_keys") or []), iter(call.tensors("scales"))
+    keys, scales = iter(call.values.get("rounding_keys") or []), call.tensors("scales")
+    codecs = [buffer.codecs[torch.int8] for buffer in buffers_of(call.op.rule) if scales]
     copy = next((copy for copy in call.tensors("copies") if copy.numel()), None)
-    for param, grad, *own in zip(
-        call.tensors("params"), call.tensors("grads"), *states, strict=True
-    ):
-        master = next(masters, None) if param.dtype in NARROW_DTYPES else None
-        key, own_scales = next(keys, None), [*itertools.islice(scales, len(own))]
+    every = zip(call.tensors("params"), call.tensors("grads"), *states, strict=True)
+    for index, (param, grad, *own) in enumerate(every):
+        master, key = (
+            next(masters, None) if param.dtype in NARROW_DTYPES else None,
+            next(keys, None),
+        )
         stochastic = () if key is None else _rounded_at_random(call)
-        encoding = key, stochastic, own_scales, call.op.rule.fine_codes
+        encoding = key, stochastic, codecs, scales[index :: call.count]
         yield Operands(settings, param, grad, own, next(steps, None), master, copy, *encoding)

@@ -90,7 +90,8 @@ def _lamb_direction(
 
 def lamb_sums(t: Operands, s: Settings) -> torch.Tensor:
     """Advance the moments; return the squared norms of the weight and of the direction."""
-    states, weight = t.store_states(*_moments(t, s, t.grad())), t.weight()
+    t.store_states(*(moments := _moments(t, s, t.grad())))
+    states, weight = t.as_stored(*moments), t.weight()
     return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(t, s, states, weight))])
 
 

@@ -1,12 +1,12 @@
 """Tensors as the engine sees them: runs of bytes in host memory."""
 
-from collections.abc import Iterator
 from typing import Any
 
 import torch
 
 from .. import _C
 from .._checks import refuse
+from .._tensors import row_major_blocks
 
 
 def is_plain(tensor: torch.Tensor) -> bool:
@@ -42,21 +42,6 @@ def host_copy(tensor: torch.Tensor) -> torch.Tensor:
     staged = shaped_like(aligned_bytes(tensor.nbytes), tensor)
     copy(staged, tensor)
     return staged
-
-
-def row_major_blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
-    """Indices that cut a tensor into consecutive row-major runs of at most `most` elements."""
-    numel = torch.Size(shape).numel()
-    if numel <= most:
-        yield ()
-        return
-    row = numel // shape[0]
-    if row <= most:
-        for first in range(0, shape[0], most // row):
-            yield (slice(first, first + most // row),)
-    else:
-        for index in range(shape[0]):
-            yield from ((index, *rest) for rest in row_major_blocks(shape[1:], most))
 
 
 def parts(tensor: torch.Tensor, most_bytes: int) -> list[tuple[int, torch.Tensor]]:

@@ -11,15 +11,22 @@ from typing import Any, NoReturn
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .. import _C
+from .. import _C, _shards
 from .. import _checks as checks
-from .. import _torch_internals as internals
+from .._checkpoint import after_load
 from .._checks import refuse
-from .._stores.memory import dense_strides
-from ..optim import FusedAdam, _encoding, _late_weights, _seeds, _shards, _stepper
-from ..optim._batch import Batch, expect_apart
-from ..optim._stepper import Norm, lasting_tensors
-from ..optim._values import Group, plain
+from .._rules import options
+from .._state import entries, precision, seeds
+from .._state.buffers import LOW_BITS, codecs_for
+from .._step import batches
+from .._step.execute import Norm, find_controls
+from .._step.plan import plan_batches
+from .._tensors import dense_strides, lasting_tensors
+from .._torch.callers import is_within_distributed_checkpoint
+from .._torch.compiler import never_traced
+from .._torch.optimizers import keep_schedulers_from_wrapping
+from .._values import Group, plain
+from ..optim import FusedAdam
 from ._process import OWNER
 from ._shared import Spec
 from ._store import Chosen, WorkerStore
@@ -53,19 +60,22 @@ class AdamWorker(FusedAdam):
     tensor([0.9000, 0.9000])
     """
 
-    _store: WorkerStore
     _closed = False
 
     def __init__(
-        self, params: ParamsT, *args: Any, cores: Iterable[int] | None = None, **options: Any
+        self, params: ParamsT, *args: Any, cores: Iterable[int] | None = None, **keywords: Any
     ) -> None:
-        if options.get("swap_dir") is not None:
-            refuse(OWNER, "swap_dir", "None (the state is in shared memory)", options["swap_dir"])
-        if options.get("cpu_offload"):
+        if keywords.get("swap_dir") is not None:
+            refuse(OWNER, "swap_dir", "None (the state is in shared memory)", keywords["swap_dir"])
+        if keywords.get("cpu_offload"):
             refuse(OWNER, "cpu_offload", "False (the state is on the host already)", True)
         store = WorkerStore(_checked_cores(cores))
-        super().__init__(params, *args, **options)
-        self._store = store
+        super().__init__(params, *args, **keywords)
+        self._context.store = store
+
+    @property
+    def _store(self) -> WorkerStore:
+        return self._context.store
 
     def __enter__(self) -> "AdamWorker":
         self._start_if_needed({})
@@ -88,16 +98,16 @@ class AdamWorker(FusedAdam):
         """The id of the worker's process, if one has been started and not closed."""
         return None if self._closed or self._store.process is None else self._store.process.id
 
-    @internals.never_traced
+    @never_traced
     def submit(self, *, grad_norm: Norm = None) -> None:
         """Queue an update with the present gradients and hyperparameters, which it copies.
 
         It blocks only while two earlier updates are unfinished. `grad_norm` is as in `step`.
         """
-        with self._lock:
+        with self._context.lock:
             self._stage(grad_norm)()
 
-    @internals.never_traced
+    @never_traced
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for all submitted updates, and copy the new weights into the parameters.
 
@@ -106,14 +116,14 @@ class AdamWorker(FusedAdam):
         """
         seconds = math.inf if timeout is None else timeout
         deadline = time.monotonic() + checks.checked(OWNER, "timeout", seconds, checks.BOUND)
-        if not self._lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
+        if not self._context.lock.acquire(timeout=min(seconds, threading.TIMEOUT_MAX)):
             return False
         try:
             if not self._store.drain(0, deadline - time.monotonic()):
                 return False
             edited = self._store.deliver(self.state)
         finally:
-            self._lock.release()
+            self._context.lock.release()
         if edited:
             raise RuntimeError(
                 f"{OWNER}: parameter {edited[0]} was changed while an update was outstanding, and "
@@ -121,20 +131,20 @@ class AdamWorker(FusedAdam):
             )
         return True
 
-    @internals.keep_schedulers_from_wrapping
-    @internals.never_traced
+    @keep_schedulers_from_wrapping
+    @never_traced
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, grad_norm: Norm = None
     ) -> Any:
         """Take the previous update's weights, and submit the next."""
         with torch.enable_grad():
             loss = None if closure is None else closure()
-        with self._lock:
+        with self._context.lock:
             is_first = not self.state
             launch = self._stage(grad_norm)  # into the free slot, while the previous update runs
             self.wait()
             launch()
-            if is_first and internals.is_making_state_for_a_checkpoint():
+            if is_first and is_within_distributed_checkpoint():
                 self.wait()
         return loss
 
@@ -148,19 +158,19 @@ class AdamWorker(FusedAdam):
 
     def state_dict(self) -> dict[str, Any]:
         """FusedAdam's, after a `wait`. It resumes beside a model that was saved before or after."""
-        with self._lock:
-            late = self._store.outstanding
-            sums = {number: _late_weights.sum_of_bits(param) for number, param in late.items()}
+        with self._context.lock:
+            pending = self._store.outstanding
+            sums = {number: after_load.sum_of_bits(param) for number, param in pending.items()}
             saved = super().state_dict()
         for number in sums.keys() & saved["state"].keys():
-            saved["state"][number] = _late_weights.noted(
-                saved["state"][number], late[number], sums[number]
+            saved["state"][number] = after_load.with_new_weight(
+                saved["state"][number], pending[number], sums[number]
             )
         return saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """FusedAdam's. It replaces the worker's process, a dead one too."""
-        with self._lock:
+        with self._context.lock:
             with contextlib.suppress(RuntimeError):
                 self.wait()
             super().load_state_dict(state_dict)
@@ -173,13 +183,14 @@ class AdamWorker(FusedAdam):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         if "_cores" in state:  # a copy, and not load_state_dict
-            self._store = WorkerStore(state["_cores"])
+            self._context.store = WorkerStore(state["_cores"])
 
-    def _create_state(self, chosen: _stepper.Chosen) -> None:
-        self._store.drain(0)  # state that is converted must hold still
-        super()._create_state(chosen)
+    def _settle(self) -> None:
+        with self._context.lock:
+            self._take_last_update()
+            super()._settle()
 
-    def _wait_until_whole(self) -> None:
+    def _take_last_update(self) -> None:
         if not self._store.outstanding:
             return
         try:
@@ -195,22 +206,28 @@ class AdamWorker(FusedAdam):
     @torch.no_grad()
     def _stage(self, grad_norm: Norm) -> Callable[[], None]:
         """Check everything, and copy the gradients. Returns what submits them."""
-        batches = self._gather()
-        chosen = {
-            b.first_number + i: p for b in batches for i, p in zip(b.indices, b.owners, strict=True)
-        }
+        context = self._context
+        context.begin_step()
+        context.check_groups()
+        found = batches.collect(
+            context, context.with_gradients(), options.first_numbers(context.groups)
+        )
+        chosen = {n: p for batch in found for n, p in zip(batch.numbers, batch.owners, strict=True)}
         _expect_plain(chosen)
-        self._gather_state(batches)
-        self._tidy()
-        self._expect_apart(batches, chosen)
+        batches.attach_state(context, found)
+        batches.check(context, found, {})
+        context.tidy()
+        if chosen:  # each parameter has a mirror, so none may share memory, in whichever group
+            busy = dict.fromkeys([*chosen.values(), *self._store.outstanding.values()])
+            batches.expect_apart(OWNER, list(busy))
         self._start_if_needed(chosen)
-        controls = self._controls(batches, grad_norm)
-        if not batches:
-            return lambda: self._reports.note_controls(controls)
+        plan = plan_batches(context, found, "another process takes the step")
+        controls = find_controls(context, plan, self._loss_scaling(), grad_norm)
+        if not chosen:
+            return lambda: self._context.reports.note_controls(controls)
         numbers = {
             name: checks.checked(OWNER, name, float(value), _CONTROL_RANGES.get(name, checks.ANY))
             for name, value in controls.items()
-            if value is not None
         }
         inputs = [self._inputs(group, numbers) for group in self.param_groups]
         if self._store.is_behind(chosen, self.state):
@@ -220,20 +237,15 @@ class AdamWorker(FusedAdam):
         @torch.no_grad()
         def launch() -> None:
             self._store.launch(slot, chosen, self.state, inputs)
-            self._reports.note_controls(controls)
+            self._context.reports.note_controls(controls)
 
         return launch
 
-    def _expect_apart(self, batches: list[Batch], chosen: Chosen) -> None:
-        """Each parameter has a mirror, so none may share memory, in whichever group."""
-        busy = {param: None for param in self._store.outstanding.values()}
-        if batches:
-            expect_apart(OWNER, [*chosen.values(), *busy.keys() - set(chosen.values())])
-
     def _inputs(self, group: Group, controls: dict[str, float]) -> _C.ZenFlowInputs:
-        rule = self._family.rule_of_group(group)
+        rule = self._context.rules.rule_of_group(group)
+        assert rule is not None
         values = [float(declared.read(group)) for declared in rule.inputs]
-        return _C.ZenFlowInputs(rule.number, values, bool(group["maximize"]), **controls)
+        return _C.ZenFlowInputs(rule.kernel.number, values, bool(group["maximize"]), **controls)
 
     @lasting_tensors()
     def _start_if_needed(self, chosen: Chosen) -> None:
@@ -252,20 +264,26 @@ class AdamWorker(FusedAdam):
         _expect_plain({number: (param := group["params"][index])})
         if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
             param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
-        arrays = _encoding.arrays(param, group, self._family)
-        state = self.state.get(param, {})
-        key = _seeds.rounding_key(_seeds.stream_of(group["rounding_seed"], index, number))
-        scales = [_encoding.scales_name(name) for name in arrays if name.endswith(_encoding.CODES)]
+        buffers, state = (
+            self._context.rules.rule_for(group, param).buffers,
+            self.state.get(param, {}),
+        )
+        if not all(buffer.codec_for(group, param.dtype).is_native for buffer in buffers):
+            refuse(OWNER, "state_dtype", "one that the native kernels know", group["state_dtype"])
+        codecs = codecs_for(buffers, group, param.dtype)
+        like = entries.in_row_major_order(param) if entries.is_row_major(codecs) else param
+        low_bits = LOW_BITS.codec_for(group, param.dtype)
+        key = seeds.rounding_key(seeds.stream_of(group["rounding_seed"], index, number))
         return Spec(
             shape=tuple(param.shape),
-            strides=dense_strides(_encoding.in_row_major_order(param) if scales else param),
+            strides=dense_strides(like),
             dtype=param.dtype,
             grad_dtype=param.dtype if param.grad is None else param.grad.dtype,
-            arrays={name: getattr(state.get(name), "dtype", new) for name, new in arrays.items()},
-            scales=scales,
-            low_bits=_encoding.low_bits_of(param, group),
-            stochastic=_encoding.is_stochastic(group),
-            rounding_key=key if _encoding.draws(group, [param.dtype]) else 0,
+            arrays={c.key: getattr(state.get(c.key), "dtype", c.arrays[0].dtype) for c in codecs},
+            scales=[array for codec in codecs for array in codec.arrays[1:]],
+            low_bits=low_bits and low_bits.key,
+            stochastic=precision.is_stochastic(group),
+            rounding_key=key if precision.draws(group, [param.dtype]) else 0,
         )
 
     def _close(self, timeout: float | None) -> None:

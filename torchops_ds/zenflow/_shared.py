@@ -11,8 +11,7 @@ import torch
 
 from .. import _C
 from .._call import describe
-from ..optim._encoding import MASTER
-from ..portable.encodings import block_count
+from .._state.codecs import MASTER, Array
 
 SLOTS = (0, 1)
 _ALIGNMENT = 64  # a cache line
@@ -27,7 +26,7 @@ class Spec(NamedTuple):
     grad_dtype: torch.dtype
     arrays: dict[str, torch.dtype]
     """The rule's states, in order, and then any master or extra bits."""
-    scales: list[str]
+    scales: list[Array]
     low_bits: str | None
     stochastic: bool
     rounding_key: int
@@ -65,7 +64,7 @@ class Mirror(NamedTuple):
     def member(self, number: int, slot: int, wanted: torch.Tensor) -> _C.ZenFlowMember:
         param, grad = ("params", describe(self.param)), ("grads", describe(self.grads[slot]))
         arrays = [(name, describe(self.state[name])) for name in self.spec.arrays]
-        has_master = self.spec.low_bits == MASTER
+        has_master = self.spec.low_bits == MASTER.key
         copy: tuple[str, _C.Described] | None
         if has_master:
             weight, copy = arrays.pop(), param
@@ -73,7 +72,7 @@ class Mirror(NamedTuple):
             weight, copy = param, arrays.pop() if self.spec.low_bits else None
         options = has_master, self.spec.stochastic, self.spec.rounding_key
         addresses = self.state["step"].data_ptr(), wanted.data_ptr()
-        scales = [self.state[name].data_ptr() for name in self.spec.scales]
+        scales = [self.state[array.key].data_ptr() for array in self.spec.scales]
         return _C.ZenFlowMember(number, [weight, grad, *arrays], copy, *options, *addresses, scales)
 
 
@@ -116,8 +115,8 @@ class SharedMemory:
 
         state = {"step": self._take(torch.float32, 1).view(())}
         state.update({name: like(dtype) for name, dtype in spec.arrays.items()})
-        blocks = block_count(math.prod(spec.shape))
-        state.update({name: self._take(torch.uint8, blocks) for name in spec.scales})
+        for array in spec.scales:
+            state[array.key] = self._take(array.dtype, *array.shape_beside(torch.Size(spec.shape)))
         grads = [like(spec.grad_dtype) for _ in SLOTS]
         return Mirror(spec, like(spec.dtype), grads, state, weakref.WeakValueDictionary())
 

@@ -9,8 +9,8 @@ from typing import Any
 import torch
 
 from .. import _C
-from .. import _torch_internals as internals
 from .._stores.memory import Need, Store
+from .._torch.tensors import version
 from ._process import OWNER, WorkerProcess
 from ._shared import SLOTS, Spec, Specs
 
@@ -33,6 +33,9 @@ class WorkerStore(Store):
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
         return super().make([need.on_host() for need in needs])
+
+    def wait_until_idle(self) -> None:
+        self.drain(0)
 
     def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
         return WorkerStore(self.cores)  # this one's process, a dead one too, ends with it
@@ -88,7 +91,7 @@ class WorkerStore(Store):
         for number in chosen.keys() - self.outstanding.keys():
             param, mirror = chosen[number], shared.mirrors[number]
             mirror.param.copy_(param.detach())  # always: an edit through `.data` leaves no trace
-            self._versions[number], state = internals.version(param), states[param]
+            self._versions[number], state = version(param), states[param]
             strays += [
                 (mirror, state, name, shared.apart(state[name]))
                 for name in mirror.state
@@ -132,7 +135,7 @@ class WorkerStore(Store):
             for name, lent in list(mirror.lent.items()):
                 if state.get(name) is lent and not mirror.holds(name, lent):
                     state[name] = mirror.lend(name)  # it was moved, and has missed the update
-            same = self._versions.get(number) in (None, internals.version(param))
+            same = self._versions.get(number) in (None, version(param))
             if same and (param.shape, param.dtype) == (mirror.param.shape, mirror.param.dtype):
                 fresh[number] = param, mirror.param
             else:

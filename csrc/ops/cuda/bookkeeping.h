@@ -2,12 +2,12 @@
 #pragma once
 
 #include "ops/common/step_inputs.h"
-#include "ops/cuda/parcels.h"
+#include "ops/cuda/payloads.h"
 #include "ops/cuda/plan.h"
 
 namespace torchops::cuda {
 
-// A block for each column of a Parcel. See Note [Tables travel in arguments].
+// A block for each column of a Payload. See Note [Tables travel in arguments].
 template <int kArgumentBytes>
 struct Upload {
   static constexpr bool kAddsUp = false;

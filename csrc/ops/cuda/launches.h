@@ -13,14 +13,14 @@ class Launches {
  public:
   Launches(const Batch& batch, GroupInputs groups)
       : device_(batch.device_index), plan_(batch), job_count_(static_cast<int>(plan_.jobs.size())) {
-    Parcels parcels(Upload<Gpu::kArgumentBytes>::kBytes);
-    jobs_ = table<Job>(plan_.jobs, parcels);
-    walks_ = table<Walk>(batch.walks, parcels);
-    groups_ = table(groups, parcels);
-    for (const Parcel& parcel : parcels.all()) {
+    Payloads payloads(Upload<Gpu::kArgumentBytes>::kBytes);
+    jobs_ = table<Job>(plan_.jobs, payloads);
+    walks_ = table<Walk>(batch.walks, payloads);
+    groups_ = table(groups, payloads);
+    for (const Payload& payload : payloads.all()) {
       // A launch copies all of its arguments, used or not.
-      const bool little = parcel.bytes() <= Upload<kSmallArgumentBytes>::kBytes;
-      little ? upload<kSmallArgumentBytes>(parcel) : upload<Gpu::kArgumentBytes>(parcel);
+      const bool little = payload.bytes() <= Upload<kSmallArgumentBytes>::kBytes;
+      little ? upload<kSmallArgumentBytes>(payload) : upload<Gpu::kArgumentBytes>(payload);
     }
   }
 
@@ -67,21 +67,21 @@ class Launches {
   }
 
   template <class Row>
-  const Row* table(std::span<const Row> rows, Parcels& parcels) {
+  const Row* table(std::span<const Row> rows, Payloads& payloads) {
     static_assert(std::is_trivially_copyable_v<Row> && sizeof(Row) % sizeof(uint32_t) == 0);
     Row* on_device = scratch<Row>(rows.size());
-    parcels.add(on_device, rows.data(), rows.size(), sizeof(Row));
+    payloads.add(on_device, rows.data(), rows.size(), sizeof(Row));
     return on_device;
   }
 
   template <int kArgumentBytes>
-  void upload(const Parcel& parcel) {
+  void upload(const Payload& payload) {
     Blockwise<Upload<kArgumentBytes>> kernel;
-    const size_t column_bytes = parcel.columns.size() * sizeof(Column);
+    const size_t column_bytes = payload.columns.size() * sizeof(Column);
     kernel.task.first_field = column_bytes / sizeof(uint32_t);
-    std::memcpy(kernel.task.words, parcel.columns.data(), column_bytes);
-    std::ranges::copy(parcel.fields, kernel.task.words + kernel.task.first_field);
-    device_.launch(kernel, static_cast<int>(parcel.columns.size()));
+    std::memcpy(kernel.task.words, payload.columns.data(), column_bytes);
+    std::ranges::copy(payload.fields, kernel.task.words + kernel.task.first_field);
+    device_.launch(kernel, static_cast<int>(payload.columns.size()));
   }
 
   template <Width kWidth, template <class> class Rule>

@@ -29,7 +29,7 @@ TORCHOPS_INLINE constexpr int lanes_of(Width width) {
 struct Job {
   Slot slot;
   int32_t first_chunk;  // an empty job shares it with the next
-  int32_t unused = 0;   // padding would differ from job to job, and take room in a Parcel
+  int32_t unused = 0;   // padding would differ from job to job, and take room in a Payload
 };
 
 struct Plan {

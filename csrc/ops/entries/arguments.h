@@ -16,7 +16,7 @@ enum Meaning : int {
   kMasters,  // one for each 16-bit parameter
   kCopies,   // an empty one is absent
   kRoundingKeys,
-  kScales,      // one for each state that is codes, parameter by parameter
+  kScales,      // one for each state that is codes, state by state
   kStochastic,  // present in the ops that take encodings.h's; in the others, keys alone say it
   kFirstInput,
   kStepNumber = kFirstInput + kMaxInputs,
@@ -26,9 +26,12 @@ enum Meaning : int {
   kGradNorm,
   kMaxGradNorm,
   kSums,
-  // Of _check_step_ and _packed_step_:
+  // Of the private ops that serve every rule:
+  kOpNumber,
   kRuleNumber,
+  kStates,
   kScalars,
+  kNumbers,
   kHostState,  // states, counts and masters may be on the CPU, wherever the parameters are
   kPacks,
   kLayout,
@@ -38,13 +41,14 @@ enum Meaning : int {
   kMeaningCount,
 };
 
-// A tensor, a list of them, a number or a list of integers. Absent if it has no name.
+// A tensor, a list of them, a number or a list of numbers. Absent if it has no name.
 struct Argument {
   const char* name = nullptr;
   std::vector<TensorHandle> tensors;
   bool is_list = false;
   double number = 0;
   std::vector<int64_t> integers;
+  std::vector<double> numbers;
 
   explicit operator bool() const { return name != nullptr; }
   ArgumentName item(size_t i) const { return {name, is_list ? static_cast<int64_t>(i) : -1}; }

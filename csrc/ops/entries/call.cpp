@@ -11,13 +11,6 @@ namespace {
 // A float32 count stops growing here, and the random bits of stochastic rounding would repeat.
 constexpr float kMaxStochasticSteps = 1 << 24;
 
-void expect_length(const char* op, const char* name, size_t got, size_t expected,
-                   const std::string& one_for) {
-  if (got == expected) return;
-  refuse(op, {name}, "length " + std::to_string(expected) + " (" + one_for + ")",
-         std::to_string(got));
-}
-
 void expect_one_element(const char* op, const View& view) {
   if (view.numel != 1)
     refuse(op, view.argument, "one element", "shape " + shape_text(view.sizes()));
@@ -31,6 +24,13 @@ void expect_shape_of(const char* op, const View& lead, const View& view) {
 }
 
 }  // namespace
+
+void expect_length(const char* op, const char* name, size_t got, size_t expected,
+                   const std::string& one_for) {
+  if (got == expected) return;
+  refuse(op, {name}, "length " + std::to_string(expected) + " (" + one_for + ")",
+         std::to_string(got));
+}
 
 Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
     : op_(op),
@@ -118,7 +118,8 @@ void Call::add_encoded(const View& lead, const Operand& found, Role role) {
   }
   if (role != kExtra && !(holds_codes(view.dtype) && (view.contiguous || view.numel == 0))) {
     refuse(op_, view.argument, "a contiguous tensor of int8 or uint8",
-           holds_codes(view.dtype) ? "another layout" : found.dtype_name);
+           holds_codes(view.dtype) ? "a strided one of shape " + shape_text(view.sizes())
+                                   : found.dtype_name);
   }
   overlap_.add(view, true);
 }
@@ -155,7 +156,7 @@ float* Call::step_count(const Operand& found, bool stochastic) {
 
 void Call::add_from_lists(const Arguments& arguments) {
   Operand operands[kCopies + 1], scales[kMaxStates];
-  size_t masters_used = 0, scales_used = 0;
+  size_t masters_used = 0;
   const Argument& scale_list = arguments[kScales];
   if (scale_list) {
     size_t states = 0;
@@ -176,7 +177,8 @@ void Call::add_from_lists(const Arguments& arguments) {
     for (int state = 0; state < kMaxStates; ++state) {
       member.states[state] = item(kFirstState + state, i);
       if (scale_list && member.states[state]) {
-        member.scales[state] = &(scales[state] = describe(scale_list, scales_used++, true));
+        const size_t index = state * lead_.tensors.size() + i;
+        member.scales[state] = &(scales[state] = describe(scale_list, index, true));
       }
     }
     if (arguments[kMasters] && is_16_bit(member.param->view.dtype)) {
@@ -246,8 +248,9 @@ void Call::add(const Member& member) {
 Operand Call::buffer(const Argument& argument, size_t index) const {
   const Operand found = describe(argument, index, true);
   expect_usable(found, false);
-  if (!found.view.contiguous) {
-    refuse(op_, found.view.argument, "a contiguous tensor", "another");
+  if (found.view.numel > 0 && !found.view.contiguous) {
+    refuse(op_, found.view.argument, "a contiguous tensor",
+           "a strided one of shape " + shape_text(found.view.sizes()));
   }
   return found;
 }

@@ -21,6 +21,10 @@ struct Member {
   int32_t group = 0, number = 0;
 };
 
+// `one_for` says where the expected length comes from.
+void expect_length(const char* op, const char* name, size_t got, size_t expected,
+                   const std::string& one_for);
+
 class Call {
  public:
   // Adds the members that the lists describe, unless there is a layout to do that.

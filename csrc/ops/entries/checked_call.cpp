@@ -1,3 +1,5 @@
+#include <algorithm>
+
 #include "ops/entries/ops.h"
 #include "ops/entries/packed_call.h"
 
@@ -10,16 +12,54 @@ int checked_rule(const Op& op, const Arguments& arguments) {
   return static_cast<int>(checked(op.name.c_str(), {"rule"}, arguments[kRuleNumber].number, rules));
 }
 
-// Gives the arguments of _check_step_ the places and names that they have in the rule's own op.
+const Op& op_that_is_meant(const Op& called, const Arguments& arguments) {
+  if (called.action != Action::kListStep) return called;
+  const std::vector<Op>& ops = optimizer_ops();
+  const auto takes_counts = [](const Op& op) {
+    return op.rule >= 0 && std::ranges::count(op.parameters, kSteps, &Parameter::meaning) > 0;
+  };
+  // The list ops come first in the table.
+  const Range numbers{"the number of a list op", 0, std::ranges::count_if(ops, takes_counts) - 1.0};
+  return ops[static_cast<int>(
+      checked(called.name.c_str(), {"op"}, arguments[kOpNumber].number, numbers))];
+}
+
+// Gives the arguments of _list_step_ and _check_step_ the places and names that they have in the
+// rule's own op.
 const Arguments& as_for_its_rule(const Op& op, Arguments& arguments) {
-  if (op.action != Action::kCheck) return arguments;
-  const int rule = checked_rule(op, arguments);
-  for (int state = 0; state < kMaxStates; ++state) {
-    if (Argument& list = arguments[kFirstState + state]) list.name = state_list_name(rule, state);
+  if (op.action == Action::kPackedStep || !(arguments[kScalars] || arguments[kStates])) {
+    return arguments;
   }
-  const std::vector<TensorHandle>& scalars = arguments[kScalars].tensors;
-  for (int i = 0; i < std::min<int>(scalars.size(), declaration(rule).input_count()); ++i) {
-    arguments[kFirstInput + i] = {declaration(rule).inputs[i].name, {scalars[i]}};
+  const char* name = op.name.c_str();
+  const int rule = checked_rule(op, arguments);
+  const Declaration& declared = declaration(rule);
+  if (const Argument& states = arguments[kStates]) {
+    const size_t count = arguments[kParams].tensors.size();
+    expect_length(name, states.name, states.tensors.size(), count * declared.state_count(),
+                  "the rule's states for each parameter");
+    for (int state = 0; state < declared.state_count(); ++state) {
+      const auto first = states.tensors.begin() + state * count;
+      arguments[kFirstState + state] = {state_list_name(rule, state), {first, first + count}, true};
+    }
+  }
+  const std::span inputs(declared.inputs, declared.input_count());
+  const size_t scalar_count = std::ranges::count(inputs, Input::kScalar, &Input::kind);
+  if (const Argument& scalars = arguments[kScalars]) {
+    expect_length(name, scalars.name, scalars.tensors.size(), scalar_count, "the rule's");
+    for (size_t i = 0; i < scalar_count; ++i) {
+      arguments[kFirstInput + i] = {inputs[i].name, {scalars.tensors[i]}};
+    }
+  }
+  if (const Argument& numbers = arguments[kNumbers]) {
+    expect_length(name, numbers.name, numbers.numbers.size(), inputs.size() - scalar_count,
+                  "the rule's");
+    for (size_t i = scalar_count; i < inputs.size(); ++i) {
+      arguments[kFirstInput + i] = {.name = inputs[i].name,
+                                    .number = numbers.numbers[i - scalar_count]};
+    }
+  }
+  if (const bool needs_sums = op.action == Action::kFinish; needs_sums != bool(arguments[kSums])) {
+    refuse(name, {"squared_norms"}, needs_sums ? "a tensor" : "None", needs_sums ? "None" : "one");
   }
   return arguments;
 }
@@ -71,8 +111,9 @@ void take_controls(const Arguments& arguments, Call& call, StepInputs& inputs) {
 
 }  // namespace
 
-CheckedCall::CheckedCall(const Op& op, Arguments& arguments, TensorSource& source)
-    : call(arguments[kRuleNumber] ? "step" : op.name.c_str(), as_for_its_rule(op, arguments),
+CheckedCall::CheckedCall(const Op& called, Arguments& arguments, TensorSource& source)
+    : op(op_that_is_meant(called, arguments)),
+      call(arguments[kRuleNumber] ? "step" : op.name.c_str(), as_for_its_rule(op, arguments),
            source) {
   StepInputs inputs{.rule = checked_rule(op, arguments)};
   const bool packed = op.action == Action::kPackedStep;

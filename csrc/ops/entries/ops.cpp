@@ -6,13 +6,27 @@
 namespace torchops {
 namespace {
 
-// Refuses what a rule's op would, and changes nothing. It claims to write `gate`, so that a
-// compiler keeps it, and runs it before whatever reads that.
+// Does what the list op with the number `op` does, and also takes 8-bit state, extra bits, and
+// float16 that is rounded at random. Those ops cannot gain arguments: that would break the kernels
+// which vendors have compiled for them. `states` and `scales` have the tensors of the rule's first
+// state, then those of its second, and so on. `numbers` are the inputs that follow its scalars.
+constexpr const char* kListStepSchema =
+    "_list_step_(int op, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] states, "
+    "Tensor(c!)[] steps, Tensor[] scalars, float[] numbers, Tensor? squared_norms=None, *, "
+    "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
+    "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(d!)[]? master_params=None, "
+    "int[]? rounding_keys=None, Tensor(e!)[]? scales=None, bool stochastic_rounding=False) "
+    "-> Tensor";
+
+// Refuses what _list_step_ would, and changes nothing. It claims to write `gate`, so that a
+// compiler keeps it, and runs it before whatever reads that. With `host_state`, all but the
+// parameters and gradients may be on the CPU.
 constexpr const char* kCheckSchema =
-    "_check_step_(Tensor(z!) gate, int rule, Tensor[] params, Tensor[]? grads, Tensor[] scalars, "
-    "Tensor[]? steps=None, Tensor[]? master_params=None, int[]? rounding_keys=None, "
-    "Tensor[]? state0=None, Tensor[]? state1=None, Tensor[]? state2=None, "
-    "bool host_state=False, Tensor[]? scales=None, bool stochastic_rounding=True) -> ()";
+    "_check_step_(Tensor(z!) gate, int rule, Tensor[] params, Tensor[]? grads=None, "
+    "Tensor[]? states=None, Tensor[]? steps=None, Tensor[]? scalars=None, *, "
+    "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
+    "float max_grad_norm=0., Tensor[]? master_params=None, int[]? rounding_keys=None, "
+    "Tensor[]? scales=None, bool stochastic_rounding=False, bool host_state=False) -> ()";
 
 // See Note [The packed step].
 constexpr const char* kPackedStepSchema =
@@ -26,8 +40,8 @@ constexpr const char* kPackedNormSchema =
 Meaning meaning_of(const std::string& name, int rule) {
   static const std::map<std::string, int> shared = {
       {"params", kParams},         {"grads", kGrads},
-      {"state0", kFirstState},     {"state1", kFirstState + 1},
-      {"state2", kFirstState + 2}, {"steps", kSteps},
+      {"states", kStates},         {"numbers", kNumbers},
+      {"op", kOpNumber},           {"steps", kSteps},
       {"master_params", kMasters}, {"copies", kCopies},
       {"step", kStepNumber},       {"rounding_keys", kRoundingKeys},
       {"maximize", kMaximize},     {"grad_scale", kGradScale},
@@ -53,16 +67,13 @@ Meaning meaning_of(const std::string& name, int rule) {
 Parameter::Type type_of(const std::string& text) {
   const bool list = text.find("[]") != std::string::npos;
   if (text.starts_with("Tensor")) return list ? Parameter::kTensors : Parameter::kTensor;
-  if (list) return Parameter::kIntegers;
+  if (list) return text.starts_with("float") ? Parameter::kFloats : Parameter::kIntegers;
   return text == "float"  ? Parameter::kFloat
          : text == "bool" ? Parameter::kBool
                           : Parameter::kInteger;
 }
 
-// An op's twin also takes codes as states and extra bits as masters. The op itself cannot gain
-// arguments: that would break the kernels which vendors have compiled for it.
-std::string declared_schema(std::string name, int rule, Action action, bool twin) {
-  if (twin) name = (name.starts_with('_') ? "_encoded" : "_encoded_") + name;
+std::string declared_schema(const std::string& name, int rule, Action action) {
   const Declaration& declared = declaration(rule);
   std::string positional = "Tensor(a!)[] params, Tensor[] grads, ", keywords;
   for (int state = 0; state < declared.state_count(); ++state) {
@@ -85,8 +96,7 @@ std::string declared_schema(std::string name, int rule, Action action, bool twin
   return name + ("(" + positional) + "*, " + keywords +
          "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
          "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(e!)[]? master_params=None, "
-         "int[]? rounding_keys=None" +
-         (twin ? ", Tensor(g!)[]? scales=None, bool stochastic_rounding=False) -> " : ") -> ") +
+         "int[]? rounding_keys=None) -> " +
          (declared.measure_op ? "Tensor" : "()");
 }
 
@@ -97,15 +107,13 @@ std::vector<Op> all_ops() {
     for (const auto& [name, action] : {std::pair{declared.op, Action::kStep},
                                        {declared.measure_op, Action::kMeasure},
                                        {declared.finish_op, Action::kFinish}}) {
-      if (!name) continue;
-      for (const bool twin : {false, true}) {
-        ops.emplace_back(declared_schema(name, rule, action, twin), rule, action);
-      }
+      if (name) ops.emplace_back(declared_schema(name, rule, action), rule, action);
     }
   }
   std::ranges::move(ops_in_deepspeeds_order(), std::back_inserter(ops));
   ops.emplace_back("grad_norm(Tensor[] grads, *, Tensor? grad_scale=None) -> Tensor", -1,
                    Action::kNorm);
+  ops.emplace_back(kListStepSchema, -1, Action::kListStep);
   ops.emplace_back(kCheckSchema, -1, Action::kCheck);
   ops.emplace_back(kPackedStepSchema, -1, Action::kPackedStep);
   ops.emplace_back(kPackedNormSchema, -1, Action::kNorm);

@@ -15,10 +15,10 @@
 
 namespace torchops {
 
-enum class Action { kStep, kMeasure, kFinish, kNorm, kCheck, kPackedStep };
+enum class Action { kStep, kMeasure, kFinish, kNorm, kCheck, kPackedStep, kListStep };
 
 struct Parameter {
-  enum Type { kTensor, kTensors, kFloat, kInteger, kBool, kIntegers };
+  enum Type { kTensor, kTensors, kFloat, kInteger, kBool, kIntegers, kFloats };
 
   std::string name;
   std::string meaning_name;  // what our own ops call it
@@ -46,7 +46,7 @@ struct Op {
 const std::vector<Op>& optimizer_ops();
 const Op& op_named(const std::string& name);
 
-inline constexpr int kMaxOps = 6 * kRuleCount + 10;
+inline constexpr int kMaxOps = 3 * kRuleCount + 10;
 
 // "exp_avgs" for "exp_avg".
 const char* state_list_name(int rule, int state);
@@ -55,12 +55,13 @@ std::vector<Op> ops_in_deepspeeds_order();
 
 // A call whose arguments have passed every check that needs no pass over their values.
 struct CheckedCall {
+  const Op& op;  // for _list_step_, the one whose work it does
   Call call;
   std::vector<StepInputs> groups;
   Array sums, reports;
 
   // May rearrange `arguments`, which must outlive it.
-  CheckedCall(const Op& op, Arguments& arguments, TensorSource& source);
+  CheckedCall(const Op& called, Arguments& arguments, TensorSource& source);
 };
 
 }  // namespace torchops

@@ -36,6 +36,9 @@ Argument take_argument(const Parameter& parameter, StableIValue value, TorchTens
       argument.integers = std::move(*list);
       break;
     }
+    case Parameter::kFloats:
+      argument.numbers = to<std::vector<double>>(value);
+      break;
     case Parameter::kFloat:
       argument.number = to<double>(value);
       break;
@@ -61,8 +64,8 @@ struct Output {
         array{tensor.mutable_data_ptr(), dtype} {}
 };
 
-std::optional<Tensor> act(const Op& op, const CheckedCall& checked) {
-  const auto& [call, groups, sums, given_reports] = checked;
+std::optional<Tensor> act(const CheckedCall& checked) {
+  const auto& [op, call, groups, sums, given_reports] = checked;
   const auto step = [&, &call = call, &groups = groups](Part part, Array sums, Array reports) {
     if (!call.empty()) backend().step(call.batch(), groups, part, sums, reports);
   };
@@ -107,9 +110,12 @@ void run_op(const Op& op, StableIValue* stack) {
   for (size_t i = 0; i < op.parameters.size(); ++i) {
     arguments[op.parameters[i].meaning] = take_argument(op.parameters[i], stack[i], tensors);
   }
-  if (const auto result = act(op, CheckedCall(op, arguments, tensors))) {
-    stack[0] = torch::stable::detail::from(*result);
+  const CheckedCall checked(op, arguments, tensors);
+  std::optional<Tensor> result = act(checked);
+  if (!result && op.action == Action::kListStep) {  // its schema is the same for every rule
+    result = Output(checked.call, {0}, DType::kFloat32).tensor;
   }
+  if (result) stack[0] = torch::stable::detail::from(*result);
 }
 
 }  // namespace torchops

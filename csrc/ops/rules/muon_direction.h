@@ -1,5 +1,5 @@
 // Muon's first pass. It advances the momentum, and writes what is to be orthogonalized in the
-// weight's place, so its `params` are a workspace. See torchops_ds/_muon.
+// weight's place, so its `params` are a workspace. See torchops_ds/_rules/muon.
 #pragma once
 
 #include "ops/common/rule.h"

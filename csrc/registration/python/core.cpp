@@ -24,6 +24,8 @@ Argument take_argument(const char* name, Parameter::Type type, py::handle value,
     }
   } else if (type == Parameter::kIntegers) {
     argument.integers.resize(py::len(value));  // no check looks at their values
+  } else if (type == Parameter::kFloats) {
+    argument.numbers = value.cast<std::vector<double>>();
   } else {
     argument.number = value.cast<double>();
   }
@@ -88,7 +90,7 @@ py::list ops() {
     for (const Parameter& parameter : op.parameters) {
       meanings[parameter.name.c_str()] = (parameter.inverted ? "!" : "") + parameter.meaning_name;
     }
-    const char* actions[] = {"step", "measure", "finish", "norm", "check", "packed"};
+    const char* actions[] = {"step", "measure", "finish", "norm", "check", "packed", "list"};
     all.append(py::make_tuple(op.name, op.schema, op.rule, actions[int(op.action)], meanings));
   }
   return all;

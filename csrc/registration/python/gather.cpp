@@ -1,11 +1,12 @@
 // Walks an optimizer's groups and state for the arguments of `_packed_step_`. It refuses nothing:
-// whatever is unusual is left to the list ops, and to the checks in Python that come with them.
-// See Note [The packed step].
+// where that op cannot take the step, it says why, and the planner chooses the list ops. Which keys
+// a state has is Python's knowledge, which it asks for. See Note [The packed step].
 #undef TORCH_TARGET_VERSION  // DLPack is a stable ABI of its own, but torch's copy is fenced off
 #include <ATen/dlpack.h>
+#include <pybind11/stl.h>
 
 #include <algorithm>
-#include <charconv>
+#include <array>
 #include <cmath>
 #include <optional>
 #include <vector>
@@ -21,13 +22,21 @@ namespace {
 
 namespace py = pybind11;
 
-struct Unusual {};
+constexpr DType kFloats[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64};
+
+struct Unusual {
+  const char* reason;
+};
 struct LacksState {};
 
-void require(bool usual) {
+constexpr const char* kOddGroup = "a group has an unusual value";
+constexpr const char* kOddTensor = "a tensor is of a subclass, a dtype or a layout that is unusual";
+constexpr const char* kOddState = "a state is not laid out like its parameter";
+
+void require(bool usual, const char* reason) {
   if (usual) return;
   PyErr_Clear();
-  throw Unusual{};
+  throw Unusual{reason};
 }
 
 py::str interned(std::string_view text) {
@@ -57,6 +66,13 @@ struct Seen : DLTensor {
     int64_t count = 1;
     for (int d = 0; d < ndim; ++d) count *= shape[d];
     return count;
+  }
+
+  // One past its last byte.
+  uintptr_t end() const {
+    int64_t last = 0;
+    for (int d = 0; d < ndim; ++d) last += (shape[d] - 1) * strides[d];
+    return address() + (last + 1) * size_of(type());
   }
 
   bool is_laid_out_like(const Seen& other) const {
@@ -104,7 +120,7 @@ class Inspector {
 
   Seen look(py::handle tensor) const {
     const std::optional<Seen> seen = try_look(tensor);
-    require(seen.has_value());
+    require(seen.has_value(), kOddTensor);
     return *seen;
   }
 
@@ -127,10 +143,10 @@ class PackFinder {
   // An array that the user has put in the state is a buffer of its own.
   PackedArray place(py::handle tensor, const Seen& array) {
     const auto dtype = static_cast<int32_t>(array.type());
-    require(array.type() != DType::kOther);
+    require(array.type() != DType::kOther, kOddTensor);
     const auto next = std::ranges::upper_bound(known_, array.address(), {}, &Known::begin);
     if (next == known_.begin() || array.address() >= next[-1].end) {
-      require(array.is_contiguous());
+      require(array.is_contiguous(), kOddState);
       return {add(tensor), dtype, 0};
     }
     Known& pack = next[-1];
@@ -158,7 +174,9 @@ class PackFinder {
 // Hashing a tensor runs Python, and the entries are mostly in the order of the parameters.
 class StateCursor {
  public:
-  explicit StateCursor(py::handle states) : states_(states) { require(PyDict_Check(states.ptr())); }
+  explicit StateCursor(py::handle states) : states_(states) {
+    require(PyDict_Check(states.ptr()), kOddState);
+  }
 
   // Null if the entry is not the next one.
   py::object pass(py::handle param) {
@@ -183,90 +201,100 @@ py::object entry_of(py::handle dict, py::handle key) {
 
 py::object option(py::handle group, py::handle key) {
   py::object value = entry_of(group, key);
-  require(bool(value));
+  require(bool(value), kOddGroup);
   return value;
 }
 
 double number(py::handle value, Range range) {
-  require(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()));
+  require(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()), kOddGroup);
   const double found = PyFloat_AsDouble(value.ptr());
-  require(range.contains(found) && !(found == -1 && PyErr_Occurred()));
+  require(range.contains(found) && !(found == -1 && PyErr_Occurred()), kOddGroup);
   return found;
 }
-
-bool is_on(py::handle group, py::handle key) { return number(option(group, key), kSwitch) != 0; }
 
 template <class Row>
 py::bytearray as_bytes(const std::vector<Row>& rows) {
   return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
 }
 
-// A group's rounding_seed. See torchops_ds/optim/_seeds.py.
-class Seed {
+// The list ops step one group after another, so they can take what one call cannot.
+class SharingCheck {
  public:
-  explicit Seed(py::object value) : value_(std::move(value)) {
-    if (PyUnicode_Check(value_.ptr())) {
-      const auto text = value_.cast<std::string_view>();
-      require(text.starts_with(kEach));
-      streams_ = text.substr(kEach.size());
-      require(!streams_.empty() && streams_.size() % kDigits == 0);
-    } else if (!value_.is_none()) {
-      require(PyLong_Check(value_.ptr()));
-      shared_ = PyLong_AsUnsignedLongLongMask(value_.ptr());
+  void add(const Seen& param, int32_t group) {
+    if (param.numel() > 0) spans_.push_back({param.address(), param.end(), group});
+  }
+
+  void require_groups_apart() {
+    std::ranges::sort(spans_, {}, &Span::begin);
+    for (Span furthest{}; const Span& span : spans_) {
+      require(span.begin >= furthest.end || span.group == furthest.group,
+              "parameters of two groups may share memory");
+      if (span.end > furthest.end) furthest = span;
     }
   }
 
-  int32_t stream_of(int32_t index, int32_t number) const {
-    if (streams_.empty()) return (shared_ * 1'000'003 + number) % (1u << 31);
-    const char* first = streams_.data() + index * kDigits % streams_.size();
-    int32_t stream = -1;
-    require(std::from_chars(first, first + kDigits, stream, 16).ptr == first + kDigits &&
-            stream >= 0);
-    return stream;
-  }
-
  private:
-  static constexpr std::string_view kEach = "each:";
-  static constexpr size_t kDigits = 8;
-
-  py::object value_;  // keeps the text alive
-  std::string_view streams_;
-  uint64_t shared_ = 0;
+  struct Span {
+    uintptr_t begin, end;
+    int32_t group;
+  };
+  std::vector<Span> spans_;
 };
 
-// One for each rule, as it keeps the rule's names as Python strings.
+// The keys of a parameter's state. See StateKeys in torchops_ds/_step/packed.py.
+struct StateKeys {
+  std::vector<py::object> states, scales, outdated;
+  py::object low_bits;                // null if there are neither masters nor extra bits
+  DType converted_to = DType::kNone;  // Python converts a state in another float dtype
+
+  StateKeys() = default;
+  explicit StateKeys(py::handle given)
+      : states(given.attr("states").cast<std::vector<py::object>>()),
+        scales(given.attr("scales").cast<std::vector<py::object>>()),
+        outdated(given.attr("outdated").cast<std::vector<py::object>>()) {
+    if (py::object key = given.attr("low_bits"); !key.is_none()) low_bits = key;
+    for (const DType dtype : kFloats) {
+      if (py::str(name_of(dtype)).equal(py::object(given.attr("dtype")))) converted_to = dtype;
+    }
+  }
+
+  size_t size() const { return 1 + states.size() + scales.size() + bool(low_bits); }
+};
+
+// What Python has said of a group. It holds while the group has the same values and place.
+struct GroupFormat {
+  std::vector<py::object> options;
+  int32_t first_number = -1;
+  std::array<StateKeys, std::size(kFloats)> keys;  // for a parameter of each dtype
+  bool stochastic = false;
+  std::vector<int32_t> streams;
+
+  const StateKeys& keys_for(DType param) const {
+    return keys[std::ranges::find(kFloats, param) - std::begin(kFloats)];
+  }
+};
+
+// One for each optimizer and rule. See _C.pyi.
 class Gatherer {
  public:
-  explicit Gatherer(int rule) : declared_(declaration(rule)) {
+  Gatherer(int rule, std::vector<py::object> format_options)
+      : declared_(declaration(rule)), format_options_(std::move(format_options)) {
     for (const Input& input : std::span(declared_.inputs, declared_.input_count())) {
       const std::string_view key = input.key ? input.key : input.name;
       const size_t bracket = key.find('[');
       keys_.push_back(
           {interned(key.substr(0, bracket)), bracket == key.npos ? -1 : key[bracket + 1] - '0'});
     }
-    for (const std::string name : std::span(declared_.states, declared_.state_count())) {
-      states_.push_back(interned(name));
-      codes_.push_back(interned(name + "_codes"));
-      scales_.push_back(interned(name + "_scales"));
-    }
-    const py::module_ torch = py::module_::import("torch");
-    dtypes_ = {{py::none(), DType::kNone},
-               {torch.attr("int8"), DType::kInt8},
-               {torch.attr("float32"), DType::kFloat32},
-               {torch.attr("bfloat16"), DType::kBFloat16},
-               {torch.attr("float16"), DType::kFloat16},
-               {torch.attr("float64"), DType::kFloat64}};
   }
 
-  // See _C.pyi.
   py::object gather(py::handle groups, py::handle states, const py::list& packs,
-                    bool everyone) const {
+                    py::handle describe, bool everyone) {
     try {
-      return walk(groups, states, packs, everyone);
-    } catch (const Unusual&) {
-      return py::none();
+      return walk(groups, states, packs, describe, everyone);
+    } catch (const Unusual& unusual) {
+      return py::str(unusual.reason);
     } catch (const LacksState&) {
-      return py::bool_(false);
+      return py::none();
     }
   }
 
@@ -276,25 +304,12 @@ class Gatherer {
     int position;  // within a pair, or -1
   };
 
-  struct GroupOptions {
-    py::object params;
-    py::handle master_name;  // or that of the extra bits; null if there are neither
-    DType state_dtype;       // kNone if it follows the parameter's
-    bool has_codes, stochastic;
-    Seed seed;
-
-    // As state_dtype in torchops_ds/optim/_encoding.py.
-    DType state_dtype_for(DType param) const {
-      if (state_dtype != DType::kNone) return state_dtype;
-      const bool wide = param == DType::kFloat16 || (param == DType::kBFloat16 && master_name);
-      return wide ? DType::kFloat32 : param;
-    }
-  };
-
   struct Member {
     py::object param, grad, state;
     int32_t group, number, index;
-    py::handle step, master, arrays[kMaxStates], scales[kMaxStates];
+    std::optional<Seen> seen;  // of the parameter
+    const StateKeys* keys = nullptr;
+    py::handle step, low_bits, arrays[kMaxStates], scales[kMaxStates];
   };
 
   // So many have their objects on the way to the cache together. See Note [Fetching ahead].
@@ -304,13 +319,13 @@ class Gatherer {
     if (object && inspector_.is_plain(object)) prefetch_metadata(object.ptr() + 1);
   }
 
-  std::vector<Member> list_members(const std::vector<GroupOptions>& options, py::handle states,
+  std::vector<Member> list_members(const std::vector<py::object>& lists, py::handle states,
                                    bool everyone) const {
     StateCursor cursor(states);
     std::vector<Member> members;
     members.reserve(PyDict_Size(states.ptr()));
-    for (int32_t group = 0, number = 0; group < std::ssize(options); ++group) {
-      PyObject* list = options[group].params.ptr();
+    for (int32_t group = 0, number = 0; group < std::ssize(lists); ++group) {
+      PyObject* list = lists[group].ptr();
       for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i, ++number) {
         if (i + 16 < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, i + 16));
         if (i + 8 < PyList_GET_SIZE(list)) prefetch_tensor(PyList_GET_ITEM(list, i + 8));
@@ -325,12 +340,14 @@ class Gatherer {
     return members;
   }
 
-  void find_arrays(std::span<Member> members, const std::vector<GroupOptions>& options) const {
+  void find_arrays(std::span<Member> members) const {
     for (const Member& member : members) {
       if (member.grad.is_none()) continue;
+      require(inspector_.is_plain(member.param), kOddTensor);
       if (!member.state) throw LacksState{};
-      require(PyDict_CheckExact(member.state.ptr()));
+      require(PyDict_CheckExact(member.state.ptr()), kOddState);
       prefetch(reinterpret_cast<PyDictObject*>(member.state.ptr())->ma_keys, 3);
+      prefetch_tensor(member.param);
     }
     for (Member& member : members) {
       if (member.grad.is_none()) continue;
@@ -339,40 +356,45 @@ class Gatherer {
         prefetch(array);
         return array;
       };
+      member.seen = inspector_.look(member.param);
+      require(is_floating(member.seen->type()), kOddTensor);
+      const StateKeys& keys =
+          *(member.keys = &formats_[member.group].keys_for(member.seen->type()));
       member.step = find(step_);
-      const GroupOptions& own = options[member.group];
-      for (size_t i = 0; i < states_.size(); ++i) {
-        member.arrays[i] = find(own.has_codes ? codes_[i] : states_[i]);
-        if (own.has_codes) member.scales[i] = find(scales_[i]);
-      }
-      if (own.master_name) member.master = find(own.master_name);
+      std::ranges::transform(keys.states, member.arrays, find);
+      std::ranges::transform(keys.scales, member.scales, find);
+      if (keys.low_bits) member.low_bits = find(keys.low_bits);
     }
     for (const Member& member : members) {
-      for (const py::handle tensor : {py::handle(member.param), member.step, member.master})
-        prefetch_tensor(tensor);
+      for (const py::handle tensor : {member.step, member.low_bits}) prefetch_tensor(tensor);
       for (const py::handle array : member.arrays) prefetch_tensor(array);
     }
   }
 
   py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
-                  bool everyone) const {
-    require(PyList_CheckExact(groups.ptr()));
+                  py::handle describe, bool everyone) {
+    require(PyList_CheckExact(groups.ptr()), kOddGroup);
     std::vector<PackedSettings> settings;
-    std::vector<GroupOptions> options;
+    std::vector<py::object> lists;
     py::list scalars, params, grads;
     std::optional<double> max_grad_norm;
-    for (const py::handle group : groups) {
-      require(PyDict_CheckExact(group.ptr()));
+    for (int32_t first_number = 0; const py::handle group : groups) {
+      require(PyDict_CheckExact(group.ptr()), kOddGroup);
       settings.push_back(read_settings(group, scalars));
-      options.push_back(read_options(group));
+      lists.push_back(option(group, params_));
+      require(PyList_CheckExact(lists.back().ptr()), kOddGroup);
+      const size_t count = PyList_GET_SIZE(lists.back().ptr());
+      refresh_format(lists.size() - 1, group, first_number, count, describe);
+      first_number += count;
       const py::object given = option(group, max_grad_norm_);
       const double limit = given.is_none() ? 0 : number(given, kBound);
-      require(limit == max_grad_norm.value_or(limit));
+      require(limit == max_grad_norm.value_or(limit), kOddGroup);
       max_grad_norm = limit;
     }
 
     PackFinder packs(inspector_, all_packs);
-    std::vector<Member> members = list_members(options, states, everyone);
+    SharingCheck sharing;
+    std::vector<Member> members = list_members(lists, states, everyone);
     std::vector<PackedRow> layout;
     layout.reserve(members.size());
     std::optional<DLDevice> device;
@@ -380,48 +402,53 @@ class Gatherer {
     for (size_t first = 0; first < members.size(); first += kMembersAtOnce) {
       const auto some =
           std::span(members).subspan(first, std::min(kMembersAtOnce, members.size() - first));
-      find_arrays(some, options);
+      find_arrays(some);
       for (const Member& member : some) {
         const bool stepped = !member.grad.is_none();
-        const std::optional<Seen> seen = inspector_.try_look(member.param);
-        const bool fit = seen && is_floating(seen->type());
-        if (!fit && !stepped) continue;
-        require(fit && seen->device == device.value_or(seen->device));
-        require(seen->device.device_type == kDLCPU || seen->device.device_type == kDLCUDA);
+        const std::optional<Seen> seen = stepped ? member.seen : inspector_.try_look(member.param);
+        if (!seen || !is_floating(seen->type())) continue;
+        require(seen->device == device.value_or(seen->device), "parameters are on several devices");
+        require(seen->device.device_type == kDLCPU || seen->device.device_type == kDLCUDA,
+                "the device has no native kernels");
         device = seen->device;
         PackedRow row{.number = member.number};
         if (stepped) {
-          require(inspector_.is_plain(member.grad));
+          require(inspector_.is_plain(member.grad), kOddTensor);
           any_grad = true;
           row.group = member.group;
-          place_state(row, *seen, member, options[member.group], packs);
+          place_state(row, *seen, member, packs);
+          if (lists.size() > 1) sharing.add(*seen, member.group);
         }
         params.append(member.param);
         grads.append(member.grad);
         layout.push_back(row);
       }
     }
-    require(any_grad);
+    require(any_grad, "no parameter has a gradient");
+    sharing.require_groups_apart();
     for (const py::handle scalar : scalars) {
       const DLDevice where = inspector_.look(scalar).device;
-      require(where == *device || where.device_type == kDLCPU);
+      require(where == *device || where.device_type == kDLCPU,
+              "a hyperparameter is on another device");
     }
     return py::make_tuple(params, grads, packs.needed, as_bytes(layout), as_bytes(settings),
                           scalars);
   }
 
   PackedSettings read_settings(py::handle group, py::list& scalars) const {
-    PackedSettings settings{.maximize = double(is_on(group, maximize_))};
+    PackedSettings settings{.maximize = number(option(group, maximize_), kSwitch)};
     for (size_t i = 0; i < keys_.size(); ++i) {
       py::object value = option(group, keys_[i].name);
       if (keys_[i].position >= 0) {
-        require((PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) && py::len(value) == 2);
+        require((PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) && py::len(value) == 2,
+                kOddGroup);
         value = py::reinterpret_borrow<py::object>(
             PySequence_Fast_GET_ITEM(value.ptr(), keys_[i].position));
       }
       if (declared_.inputs[i].kind == Input::kScalar && inspector_.is_plain(value)) {
         const Seen seen = inspector_.look(value);
-        require(seen.numel() == 1 && is_floating(seen.type()) && !is_16_bit(seen.type()));
+        require(seen.numel() == 1 && is_floating(seen.type()) && !is_16_bit(seen.type()),
+                kOddGroup);
         scalars.append(value);
         settings.inputs[i] = NAN;
       } else {
@@ -431,88 +458,76 @@ class Gatherer {
     return settings;
   }
 
-  GroupOptions read_options(py::handle group) const {
-    const py::object params = option(group, params_), extra = entry_of(group, extra_weight_bits_);
-    require(PyList_CheckExact(params.ptr()));
-    py::handle master_name;
-    if (is_on(group, master_weights_)) {
-      master_name = master_param_;
-    } else if (const double bits = extra ? number(extra, kNonNegative) : 0; bits > 0) {
-      require(bits == 8 || bits == 16);
-      master_name = bits == 8 ? extra_8_bits_ : extra_16_bits_;
-    }
-    const DType dtype = dtype_named(option(group, state_dtype_));
-    const bool stochastic =
-        option(group, stochastic_rounding_).is_none() || is_on(group, stochastic_rounding_);
-    return {params,     master_name,
-            dtype,      dtype == DType::kInt8,
-            stochastic, Seed(option(group, rounding_seed_))};
-  }
-
-  DType dtype_named(py::handle option) const {
-    const auto found =
-        std::ranges::find_if(dtypes_, [&](auto& each) { return option.is(each.first); });
-    require(found != dtypes_.end());
-    return found->second;
-  }
-
-  // The user may have assigned a state in another encoding, which Python then converts.
-  void expect_no_rivals(const Member& member, const GroupOptions& options, bool has_master) const {
-    const size_t used = 1 + states_.size() * (1 + options.has_codes) + has_master;
-    if (static_cast<size_t>(PyDict_GET_SIZE(member.state.ptr())) == used) return;
-    const auto expect_absent = [&](py::handle name) {
-      if (PyDict_GetItem(member.state.ptr(), name.ptr())) throw LacksState{};
+  // Python describes only values that cannot change in place, so their identities tell.
+  void refresh_format(size_t at, py::handle group, int32_t first_number, size_t count,
+                      py::handle describe) {
+    formats_.resize(std::max(formats_.size(), at + 1));
+    GroupFormat& known = formats_[at];
+    const auto is_same = [&](py::handle key, py::handle value) {
+      return entry_of(group, key).is(value);
     };
-    for (size_t i = 0; i < states_.size(); ++i) {
-      expect_absent(options.has_codes ? states_[i] : codes_[i]);
+    if (known.first_number == first_number && known.streams.size() == count &&
+        std::ranges::equal(format_options_, known.options, is_same)) {
+      return;
     }
-    for (const py::handle name : {master_param_, extra_8_bits_, extra_16_bits_}) {
-      if (!has_master || !name.is(options.master_name)) expect_absent(name);
+    GroupFormat fresh{.first_number = first_number};
+    for (const py::handle key : format_options_) fresh.options.push_back(entry_of(group, key));
+    const py::object described = describe(group, first_number);
+    require(!described.is_none(), "the native kernels do not know a group's precision options");
+    for (size_t i = 0; i < std::size(kFloats); ++i) {
+      fresh.keys[i] = StateKeys(described.attr("keys")[name_of(kFloats[i])]);
+      require(std::ssize(fresh.keys[i].states) == declared_.state_count() &&
+                  fresh.keys[i].scales.size() <= fresh.keys[i].states.size(),
+              kOddState);
     }
+    fresh.stochastic = described.attr("stochastic").cast<bool>();
+    fresh.streams = described.attr("streams").cast<std::vector<int32_t>>();
+    known = std::move(fresh);
   }
 
   void place_state(PackedRow& row, const Seen& param, const Member& member,
-                   const GroupOptions& options, PackFinder& packs) const {
+                   PackFinder& packs) const {
     // With a `length` it is a vector, and otherwise like the parameter.
     const auto place = [&](py::handle tensor, int64_t length = -1) {
       if (!tensor || tensor.is_none()) throw LacksState{};
       const Seen array = inspector_.look(tensor);
-      require(array.device == param.device);
+      require(array.device == param.device, "a state is on another device than its parameter");
       require(length < 0 ? array.is_laid_out_like(param)
-                         : array.numel() == length && array.is_contiguous());
+                         : array.numel() == length && array.is_contiguous(),
+              kOddState);
       return packs.place(tensor, array);
     };
+    const StateKeys& keys = *member.keys;
     row.step = place(member.step, 1);
-    for (size_t i = 0; i < states_.size(); ++i) {
+    for (size_t i = 0; i < keys.states.size(); ++i) {
       row.states[i] = place(member.arrays[i]);
-      if (options.has_codes) {
-        row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
-      } else if (static_cast<DType>(row.states[i].dtype) != options.state_dtype_for(param.type())) {
+      const auto dtype = static_cast<DType>(row.states[i].dtype);
+      if (keys.converted_to != DType::kNone && is_floating(dtype) && dtype != keys.converted_to) {
         throw LacksState{};
       }
     }
-    const bool has_master = options.master_name && is_16_bit(param.type());
-    if (has_master) row.master = place(member.master);
-    expect_no_rivals(member, options, has_master);
-    row.stochastic = options.stochastic;
-    row.rounding_stream = options.seed.stream_of(member.index, member.number);
+    for (size_t i = 0; i < keys.scales.size(); ++i) {
+      row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
+    }
+    if (keys.low_bits) row.master = place(member.low_bits);
+    // The user may have assigned a state in another encoding, which Python then converts.
+    if (static_cast<size_t>(PyDict_GET_SIZE(member.state.ptr())) != keys.size()) {
+      for (const py::handle key : keys.outdated) {
+        if (PyDict_GetItem(member.state.ptr(), key.ptr())) throw LacksState{};
+      }
+    }
+    const GroupFormat& format = formats_[member.group];
+    row.stochastic = format.stochastic;
+    row.rounding_stream = format.streams.at(member.index);
   }
 
   const Declaration& declared_;
+  const std::vector<py::object> format_options_;
   const Inspector inspector_;
   std::vector<Key> keys_;
-  std::vector<py::str> states_, codes_, scales_;
-  std::vector<std::pair<py::object, DType>> dtypes_;
+  std::vector<GroupFormat> formats_;
   const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),
-                master_param_ = interned("master_param"), maximize_ = interned("maximize"),
-                max_grad_norm_ = interned("max_grad_norm"),
-                master_weights_ = interned("master_weights"),
-                stochastic_rounding_ = interned("stochastic_rounding"),
-                state_dtype_ = interned("state_dtype"),
-                extra_weight_bits_ = interned("extra_weight_bits"),
-                extra_8_bits_ = interned("extra_8_bits"),
-                extra_16_bits_ = interned("extra_16_bits"),
-                rounding_seed_ = interned("rounding_seed");
+                maximize_ = interned("maximize"), max_grad_norm_ = interned("max_grad_norm");
 };
 
 // A class whose `value` is `self.compute()`. Dynamo would trace a property, but it takes an
@@ -531,7 +546,9 @@ py::object computed_type() {
 }  // namespace
 
 void bind_gather(py::module_& module) {
-  py::class_<Gatherer>(module, "Gatherer").def(py::init<int>()).def("gather", &Gatherer::gather);
+  py::class_<Gatherer>(module, "Gatherer")
+      .def(py::init<int, std::vector<py::object>>())
+      .def("gather", &Gatherer::gather);
   module.attr("Computed") = computed_type();
 }
 

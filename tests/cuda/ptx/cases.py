@@ -12,7 +12,7 @@ from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
 from tests.support.training import OPTIMIZERS, Muon
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
-from torchops_ds._rules import COMPUTING_OPS
+from torchops_ds._declarations import COMPUTING_OPS
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 from .assembler import UnknownPtx

@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 from torchops_ds import _C
-from torchops_ds._rules import COMPUTING_OPS, PACKED_OPS
+from torchops_ds._declarations import COMPUTING_OPS, PACKED_OPS
 
 from . import assembler, build
 

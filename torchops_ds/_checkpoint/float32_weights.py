@@ -1,0 +1,94 @@
+"""Float32 weights into an optimizer's masters or extra bits, and out of them again."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from .. import _shards
+from .._checks import NARROW_DTYPES, dtype_text, refuse
+from .._state.buffers import LOW_BITS
+from .._state.codecs import MASTER
+from .._state.codecs.base import RUN, expect_like
+from .._state.entries import State
+from .._tensors import row_major_blocks
+from .._values import Group
+
+
+def _entries(owner: str, model: torch.nn.Module, groups: Mapping[torch.Tensor, Group]) -> Any:
+    """The model's `state_dict`, with the parameters themselves in it."""
+    if not isinstance(model, torch.nn.Module):
+        refuse(owner, "model", "a torch.nn.Module", type(model).__name__)
+    entries = model.state_dict(keep_vars=True)
+    if not any(isinstance(value, torch.Tensor) and value in groups for value in entries.values()):
+        refuse(owner, "model", "one with parameters of this optimizer", "one with none")
+    return entries
+
+
+def checked_weights(
+    owner: str,
+    model: torch.nn.Module,
+    weights: Mapping[str, torch.Tensor],
+    groups: Mapping[torch.Tensor, Group],
+) -> dict[torch.Tensor, torch.Tensor]:
+    """The new value of each parameter that the model and the optimizer share."""
+    if not isinstance(weights, Mapping):
+        refuse(owner, "weights", "a model's state_dict", type(weights).__name__)
+    values = {}
+    first_names: dict[torch.Tensor, str] = {}
+    for name, param in _entries(owner, model, groups).items():
+        if isinstance(param, torch.Tensor) and param in groups:
+            first_names.setdefault(param, name)
+            if name in weights:  # a tied weight may be stored under one of its names only
+                values[param] = value = weights[name]
+                expect_like(owner, f"weights[{name!r}]", value, param, MASTER.arrays[0])
+                if LOW_BITS.codec_for(groups[param], param.dtype) and value.dtype in NARROW_DTYPES:
+                    expected = "float32 (take the state_dict before the model is cast)"
+                    refuse(owner, f"weights[{name!r}]", expected, dtype_text(value.dtype))
+    for param, name in first_names.items():
+        if param not in values:
+            refuse(owner, "weights", f"the key {name!r}", f"{len(weights)} others")
+    if not any(LOW_BITS.codec_for(groups[param], param.dtype) for param in values):
+        expected = (
+            "16-bit parameters and master_weights=True or extra_weight_bits (cast the model first)"
+        )
+        refuse(owner, "model", expected, "no parameter with a master")
+    return values
+
+
+def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
+    value = _shards.part_for(param, _shards.split_like(param, value.detach()))
+    weight, codec = _shards.local(param), LOW_BITS.found_in(state)
+    for block in row_major_blocks(weight.shape, RUN):
+        if codec is None:
+            weight[block] = value[block]
+        else:
+            low_bits = _shards.local(state[codec.key])
+            weight[block], low_bits[block] = codec.imported(value[block].float())
+    torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
+
+
+def _widened(param: torch.Tensor, state: State) -> torch.Tensor:
+    weight, codec = _shards.local(param.detach()), LOW_BITS.found_in(state)
+    wide = weight.float()
+    for block in row_major_blocks(weight.shape, RUN) if codec else ():
+        low_bits = _shards.local(state[codec.key])[block].to(weight.device)
+        wide[block] = codec.exported(weight[block], low_bits)
+    return _shards.spread_like(param.detach(), wide)
+
+
+def float32_entries(
+    owner: str,
+    model: torch.nn.Module,
+    groups: Mapping[torch.Tensor, Group],
+    states: Mapping[torch.Tensor, State],
+) -> dict[str, Any]:
+    entries = _entries(owner, model, groups)
+    done: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
+    for name, value in entries.items():
+        if not isinstance(value, torch.Tensor):
+            continue
+        if value not in done and value.dtype in NARROW_DTYPES:
+            done[value] = _widened(value, states.get(value, {}))
+        entries[name] = done.setdefault(value, value.detach())
+    return entries

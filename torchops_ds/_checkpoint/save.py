@@ -1,0 +1,47 @@
+"""Turns what torch's `state_dict` gives into a checkpoint."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _shards
+from .._checks import dtype_text
+from .._rules.options import normalized
+from .._state.buffers import Buffer
+from .._torch import callers
+from .._values import Group
+from .copied_scales import CopiedScales
+from .versions import version_of
+
+OPTIONAL_IN_TORCH = "momentum_buffer"
+"""Torch's SGD and Muon would start it anew beside our codes, without a word. So it is saved as an
+empty dict, on which their step fails, and which a distributed checkpoint does not see."""
+
+
+def make_storable(
+    saved: dict[str, Any], groups: list[Group], buffers: Sequence[Buffer], copies: CopiedScales
+) -> None:
+    saved["param_groups"] = [*map(_storable, saved["param_groups"])]
+    may_be_cut = callers.is_within_distributed_checkpoint()
+    is_a_template = may_be_cut and callers.options_of_set_state_dict() is not None
+    for packed, group in zip(saved["param_groups"], groups, strict=True):
+        if is_a_template:  # torch hands on only the keys that it finds here
+            packed.setdefault("extra_weight_bits", 0)
+        for key, param in zip(packed["params"], group["params"], strict=True):
+            state = saved["state"].get(key, {})
+            found = {buffer.name: buffer.found_in(state) for buffer in buffers}
+            encoded = {name: codec for name, codec in found.items() if codec and codec.key != name}
+            if not encoded:
+                continue
+            saved["state"][key] = state = {**state}
+            if may_be_cut or _shards.is_sharded(param):
+                state.update(copies.make(param, state, encoded.values()))
+            if OPTIONAL_IN_TORCH in encoded:
+                state[OPTIONAL_IN_TORCH] = {}
+
+
+def _storable(group: Group) -> Group:
+    options = normalized(group, group)
+    dtype = options["state_dtype"]
+    # By name, as torch.distributed.checkpoint cannot gather a torch.dtype.
+    options["state_dtype"] = None if dtype is None else dtype_text(dtype)
+    return {**options, "format_version": version_of(options)}

@@ -1,0 +1,36 @@
+"""A saved group's `format_version`: 1, plus marks for what a reader must not miss."""
+
+from .._checks import refuse
+from .._values import Group
+
+FORMAT_VERSION, _NEWEST = 1, 4
+_HAS_EXTRA_BITS = 1
+_ASKS_FOR_NEAREST = 2
+"""Without this mark, `stochastic_rounding=False` stands for the default."""
+
+
+def version_of(group: Group) -> int:
+    rounding = group["stochastic_rounding"]
+    return (
+        FORMAT_VERSION
+        + _HAS_EXTRA_BITS * bool(group.get("extra_weight_bits"))
+        + _ASKS_FOR_NEAREST * (rounding is not None and not rounding)
+    )
+
+
+def expect_known(owner: str, saved: Group) -> None:
+    if saved.get("format_version", FORMAT_VERSION) > _NEWEST:
+        expected = f"at most {_NEWEST} (upgrade torchops_ds to load this)"
+        refuse(owner, "format_version", expected, saved["format_version"])
+
+
+def _has_mark(saved: Group, mark: int) -> bool:
+    return bool(int(saved.get("format_version", FORMAT_VERSION)) - FORMAT_VERSION & mark)
+
+
+def had_extra_bits(saved: Group) -> bool:
+    return _has_mark(saved, _HAS_EXTRA_BITS)
+
+
+def asked_for_nearest(saved: Group) -> bool:
+    return _has_mark(saved, _ASKS_FOR_NEAREST)

@@ -1,1 +1,0 @@
-"""Muon: two passes of our kernels, with torch's matrix products between them."""

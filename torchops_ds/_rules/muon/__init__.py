@@ -1,0 +1,1 @@
+"""Muon: two passes of our kernels, with torch's matrix products between them. See stages.py."""

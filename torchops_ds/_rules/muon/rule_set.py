@@ -1,0 +1,92 @@
+"""Which of FusedMuon's parameters get Muon, and which AdamW."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from ..._checks import refuse, switch
+from ..._declarations import Input
+from ..._state.buffers import Buffer
+from ..._state.codecs.base import Entries
+from ..._values import Group
+from ..kernels import rule_of_kernel
+from ..rule import Rule
+from ..rule_sets import RuleSet
+from .iteration import Iteration
+from .stages import MUON
+
+
+def wants_muon(group: Group) -> bool:
+    """Whether the group's matrices get Muon."""
+    wanted = group.get("use_muon")
+    return wanted is None or bool(wanted)
+
+
+def dimensions(param: torch.Tensor) -> int:
+    return 1 if torch.nn.parameter.is_lazy(param) else param.dim()
+
+
+def has_matrix(group: Group) -> bool:
+    return any(dimensions(param) >= 2 for param in group["params"])
+
+
+class _FirstBeta(Input):
+    """A scheduler that cycles Muon's momentum, and so sets `max_momentum`, cycles AdamW's too."""
+
+    def read(self, group: Mapping[str, Any]) -> Any:
+        return group["momentum"] if "max_momentum" in group else group["betas"][0]
+
+
+def _as_fused_muon_keeps_it(declared: Input) -> Input:
+    if declared.name == "beta1":
+        return _FirstBeta(*declared)
+    if declared.name == "eps":
+        return declared._replace(key="adam_eps", label="adam_eps")
+    return declared._replace(key="") if declared.kind == "flag" else declared
+
+
+_ADAM = rule_of_kernel("adam")
+_ADAMW = _ADAM._replace(inputs=tuple(map(_as_fused_muon_keeps_it, _ADAM.inputs)))
+
+
+class MuonRules(RuleSet):
+    rules = _ADAMW, MUON
+    counts_from_first_buffer = True
+    had_matrices = False
+    """Whether a group came with a matrix that gets Muon."""
+
+    def rule_of_group(self, group: Group) -> None:
+        return None
+
+    def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
+        return MUON if wants_muon(group) and param.dim() >= 2 else _ADAMW
+
+    def check(self, owner: str, group: Group) -> None:
+        Iteration.read(owner, group)
+        if group.get("use_muon") is not None:
+            switch(owner, "use_muon", group["use_muon"])
+
+    def check_before_step(self, owner: str, groups: list[Group]) -> None:
+        has_flat_ones = any(wants_muon(group) and group["params"] for group in groups)
+        if self.had_matrices and has_flat_ones and not any(map(has_matrix, groups)):
+            expected = "the matrices that it was built with (to shard them, use fully_shard)"
+            refuse(owner, "param_groups", expected, "flat tensors, as DeepSpeed's ZeRO makes")
+
+    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
+        if "adam_eps" in theirs or "lr" not in theirs:  # ours, or one without options
+            return theirs
+        is_muons, names = (
+            "ns_steps" in theirs,
+            {self.rule_for(ours, p).name for p in ours["params"]},
+        )
+        if not (is_muons or "betas" in theirs) or names - {(MUON if is_muons else _ADAMW).name}:
+            expected = "a group of Muon's for matrices, or of AdamW's for those that get AdamW"
+            refuse(owner, name, expected, f"one with the keys {list(theirs)}")
+        if is_muons:
+            return theirs
+        return {("adam_eps" if key == "eps" else key): value for key, value in theirs.items()}
+
+    def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
+        # Not by `use_muon`, which may have changed since a parameter's last step.
+        return (MUON if MUON.buffers[0].all_in(saved) else _ADAMW).buffers

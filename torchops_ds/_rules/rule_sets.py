@@ -1,0 +1,101 @@
+"""Which rules each optimizer class has, and how a parameter gets one of them."""
+
+import torch
+
+from .._checks import NON_NEGATIVE, check_number, refuse, switch
+from .._state.buffers import Buffer
+from .._state.codecs.base import Entries
+from .._values import Group
+from .kernels import rule_of_kernel
+from .lamb import LAMB
+from .rule import Kind, Rule
+
+
+class RuleSet:
+    """All that a step and a checkpoint know of an optimizer class. Each optimizer has its own."""
+
+    rules: tuple[Rule, ...]
+    counts_from_first_buffer = False
+    """True where torch's class keeps no step count. Ours then starts with the rule's buffers."""
+
+    def __init__(self) -> None:
+        self.inputs = tuple(dict.fromkeys(each for rule in self.rules for each in rule.inputs))
+        by_name = {buffer.name: buffer for rule in self.rules for buffer in rule.buffers}
+        self.buffers = tuple(by_name.values())
+        self.reports = any(rule.reports for rule in self.rules)
+        self.has_matrices = any(rule.has(Kind.MATRIX) for rule in self.rules)
+        self.needs_whole_tensors = self.has_matrices or any(r.has(Kind.REDUCE) for r in self.rules)
+
+    def rule_of_group(self, group: Group) -> Rule | None:
+        """None if it depends on the parameter."""
+        return self.rules[0]
+
+    def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
+        rule = self.rule_of_group(group)
+        assert rule is not None
+        return rule
+
+    def first_value(self, group: Group) -> float:
+        """The value of every element of a new buffer."""
+        return 0.0
+
+    def check(self, owner: str, group: Group) -> None:
+        """Refuse bad values of the options that no rule declares."""
+
+    def check_before_step(self, owner: str, groups: list[Group]) -> None:
+        """Refuse what others may have done to the groups."""
+
+    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
+        """A checkpoint's group, which another class may have written, with our keys."""
+        return theirs
+
+    def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
+        """Those that a checkpoint's state must have."""
+        return self.rules[0].buffers
+
+
+class AdamRules(RuleSet):
+    rules = rule_of_kernel("adam"), rule_of_kernel("amsgrad")
+
+    def rule_of_group(self, group: Group) -> Rule:
+        return self.rules[1] if group["amsgrad"] else self.rules[0]
+
+    def check(self, owner: str, group: Group) -> None:
+        switch(owner, "amsgrad", group["amsgrad"])
+
+
+class AdamWRules(AdamRules):
+    def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
+        return {**theirs, "decoupled_weight_decay": True}  # as torch's class does on loading
+
+
+class LionRules(RuleSet):
+    rules = (rule_of_kernel("lion"),)
+
+
+class LambRules(RuleSet):
+    rules = (LAMB,)
+
+    def check(self, owner: str, group: Group) -> None:
+        if group["amsgrad"]:
+            refuse(owner, "amsgrad", "False (LAMB has no AMSGrad)", group["amsgrad"])
+
+
+class SgdRules(RuleSet):
+    rules = rule_of_kernel("plain_sgd"), rule_of_kernel("sgd")
+    counts_from_first_buffer = True
+
+    def rule_of_group(self, group: Group) -> Rule:
+        has_momentum = isinstance(group["momentum"], torch.Tensor) or group["momentum"] != 0
+        return self.rules[1] if has_momentum else self.rules[0]
+
+
+class AdagradRules(RuleSet):
+    rules = (rule_of_kernel("adagrad"),)
+
+    def first_value(self, group: Group) -> float:
+        return float(group["initial_accumulator_value"])
+
+    def check(self, owner: str, group: Group) -> None:
+        name = "initial_accumulator_value"
+        check_number(owner, name, group[name], NON_NEGATIVE)

@@ -1,0 +1,185 @@
+"""Makes and converts the entries of `optimizer.state`. Codecs name the arrays; a store has them."""
+
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+
+from .. import _shards
+from .._stores.memory import Need, Store
+from .._tensors import HOST
+from .._values import Group
+from .buffers import LOW_BITS, Buffer, codecs_for
+from .codecs import Array, Codec
+from .codecs.base import Entries, Values, runs
+
+State = dict[str, Any]
+
+STEP = Array("step", torch.float32, shape=lambda _: ())
+
+
+class Member(NamedTuple):
+    """A parameter, and all that decides what its state is."""
+
+    param: torch.Tensor
+    group: Group
+    buffers: Sequence[Buffer]
+    stream: int
+    """Names its random bits."""
+    first_value: float = 0.0
+    """Of every element of a new buffer."""
+
+
+class _Order(NamedTuple):
+    state: State
+    param: torch.Tensor
+    array: Array
+    value: torch.Tensor | float
+    row_major: bool
+
+    def need(self) -> Need:
+        like, value = _shards.local(self.param), self.value
+        if self.array.is_small():
+            like = torch.empty((), device=like.device).expand(self.array.shape_beside(like.shape))
+        elif self.row_major:
+            like = in_row_major_order(like)
+        value = _shards.part_for(self.param, value) if isinstance(value, torch.Tensor) else value
+        return Need(like, self.array.dtype, value)
+
+
+class NewArrays:
+    """Takes orders for arrays, and makes them together. No state changes unless all can be made."""
+
+    def __init__(self, store: Store) -> None:
+        self._store = store
+        self.orders: list[_Order] = []
+        self._conversions: list[tuple[State, Codec, Values]] = []
+
+    def add(
+        self, state: State, param: torch.Tensor, array: Array, value: Any, row_major: bool = False
+    ) -> None:
+        self.orders.append(_Order(state, param, array, value, row_major))
+
+    def add_buffer(
+        self, state: State, member: Member, buffer: Buffer, source: Entries, in_place: bool = False
+    ) -> None:
+        """Order a buffer's arrays, with what `source` has of it in any codec.
+
+        `in_place` leaves its large array where it is, unless that must be converted.
+        """
+        param, group = member.param, member.group
+        wanted, found = buffer.codec_for(group, param.dtype), buffer.found_in(source)
+        contents = wanted.copies(source, param) if found and found.key == wanted.key else None
+        stays = in_place and contents is not None
+        if contents is None:
+            values = found and wanted.converted(found, source, param)
+            on_host = self._store.on_host
+            values = values or wanted.start(param, member.first_value, member.stream, on_host)
+            if callable(values):
+                self._conversions.append((state, wanted, values))
+            contents = [0 if callable(values) else values] * len(wanted.arrays)
+        row_major = is_row_major(codecs_for(member.buffers, group, param.dtype))
+        for array, value in zip(wanted.arrays, contents, strict=True):
+            if array.is_small() or not stays:
+                self.add(state, param, array, value, row_major)
+
+    def deliver(self) -> None:
+        small = [order for order in self.orders if order.array.is_small()]
+        large = [order for order in self.orders if not order.array.is_small()]
+        tensors = self._store.make_small([order.need() for order in small])
+        tensors += self._store.make([order.need() for order in large])
+        made = {(id(o.state), o.array.key): t for o, t in zip(small + large, tensors, strict=True)}
+        for state, codec, values in self._conversions:
+            _fill(codec, [made[id(state), array.key] for array in codec.arrays], values)
+        for (state, param, array, *_), tensor in zip(small + large, tensors, strict=True):
+            state[array.key] = tensor if array.is_small() else _shards.spread_like(param, tensor)
+
+
+def _fill(codec: Codec, arrays: list[torch.Tensor], values: Values) -> None:
+    main, *small = arrays
+    flat = main.view(-1) if main.is_contiguous() else main.new_empty(main.numel())
+    for run in runs(len(flat)):
+        codec.write([flat, *small], run, values(run))
+    if not main.is_contiguous():
+        main.copy_(flat.view(main.shape))
+
+
+def is_row_major(codecs: Iterable[Codec]) -> bool:
+    """Blocks are counted in row-major order, so all arrays beside them lie in that order."""
+    return any(codec.block > 1 for codec in codecs)
+
+
+def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
+    """A tensor with that layout to model arrays on. It need not have the values."""
+    return tensor if tensor.is_contiguous() else tensor.new_empty(()).expand(tensor.shape)
+
+
+def complete(
+    owner: str,
+    store: Store,
+    members: Iterable[Member],
+    states: Mapping[torch.Tensor, State],
+    all_buffers: Sequence[Buffer],
+    counts_from_first_buffer: bool,
+) -> None:
+    """Give each parameter the state that it lacks, and convert what it has in another codec.
+
+    `all_buffers` are those of every rule of the optimizer. With `counts_from_first_buffer`, a step
+    count starts anew whenever the rule's buffers do.
+    """
+    new, unused = NewArrays(store), []
+    for member in members:
+        param, state = member.param, states[member.param]
+        begins = any(buffer.found_in(state) is None for buffer in member.buffers)
+        if begins:  # another rule's buffers would not fit the new count
+            names = [buffer.name for buffer in member.buffers]
+            unused += [(state, each.keys()) for each in all_buffers if each.name not in names]
+        if "step" not in state or (begins and counts_from_first_buffer):
+            has_stepped = counts_from_first_buffer and bool(member.buffers) and not begins
+            new.add(state, param, STEP, float(has_stepped))
+        for buffer in (*member.buffers, LOW_BITS):
+            wanted, found = buffer.codec_for(member.group, param.dtype), buffer.found_in(state)
+            is_there = wanted and found and found.key == wanted.key
+            if wanted and (not is_there or wanted.needs_conversion(state)):
+                source = {**state, **(found.checked(owner, "state", state, param) if found else {})}
+                new.add_buffer(state, member, buffer, source)
+            unused.append((state, buffer.other_keys(wanted)))
+    new.deliver()
+    for state, keys in unused:
+        for key in keys:
+            state.pop(key, None)
+
+
+def adopt(
+    store: Store, params: Iterable[torch.Tensor], states: Any, all_buffers: Sequence[Buffer]
+) -> bool:
+    """Copy to the store the arrays that lie elsewhere. Returns whether there were any."""
+    new = NewArrays(store)
+    for param in params:
+        state, like = states.get(param, {}), _shards.local(param)
+        device = HOST if store.offloads else like.device
+        if "step" in state and state["step"].device != device:
+            new.add(state, param, STEP, float(state["step"]))
+        codecs = [codec for each in (*all_buffers, LOW_BITS) if (codec := each.found_in(state))]
+        row_major = is_row_major(codecs)
+        like = in_row_major_order(like) if row_major else like
+        for array in (array for codec in codecs for array in codec.arrays):
+            tensor = state[array.key]
+            if array.is_small():
+                must_move = tensor.device != device
+            else:  # one of another shape is left for the step to refuse
+                fits = tensor.shape == param.shape
+                must_move = fits and not store.takes(_shards.local(tensor), like)
+            if must_move:
+                new.add(state, param, array._replace(dtype=tensor.dtype), tensor, row_major)
+    if new.orders:
+        new.deliver()
+    return bool(new.orders)
+
+
+def arrays_in(states: Iterable[Any]) -> Iterator[torch.Tensor]:
+    """Each tensor of these states; of a DTensor, the very tensor that is its shard."""
+    for state in states:
+        for value in state.values() if isinstance(state, Mapping) else ():
+            if isinstance(value, torch.Tensor):
+                yield _shards.local(value)

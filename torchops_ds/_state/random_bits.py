@@ -1,0 +1,67 @@
+"""Stochastic rounding with the random bits of csrc/ops/common/rounding.h, in int64 arithmetic."""
+
+from typing import Any
+
+import torch
+
+_WORD = 0xFFFFFFFF
+_SMALLEST_NORMAL_FLOAT16 = 2.0**-14
+
+WEIGHT, FIRST_STATE = range(2)
+
+
+def _times(x: Any, factor: int) -> Any:
+    # The factor read as a signed number gives the same low word and cannot overflow.
+    return x * (factor - (factor >> 31 << 32)) & _WORD
+
+
+def _scramble(x: Any, key: Any) -> Any:
+    x = (_times(x ^ x >> 16, 0x7FEB352D) + key) & _WORD
+    x = _times(x ^ x >> 15, 0x846CA68B)
+    return x ^ x >> 16
+
+
+def _positions(param: torch.Tensor) -> torch.Tensor:
+    """Each element's place in the parameter's memory order."""
+    strides = param.stride()
+    outer_first = sorted(range(param.dim()), key=lambda dim: -strides[dim])
+    places = torch.arange(param.numel(), device=param.device)
+    places = places.view([param.size(dim) for dim in outer_first])
+    return places.permute([outer_first.index(dim) for dim in range(param.dim())])
+
+
+def key_moved_on(key: int, elements: int) -> int:
+    return key >> 32 << 32 | (key + elements) % 2**32
+
+
+def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Tensor:
+    """32 random bits for each element."""
+    stream, count = rounding_key >> 32 & _WORD, step.to(torch.int64)
+    key = _scramble(count, _scramble(stream, 0x9E3779B9))
+    start = _scramble(stream, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
+    return _scramble((_positions(param) + start) & _WORD, key)
+
+
+def remixed_dither(bits: torch.Tensor) -> torch.Tensor:
+    """16 bits that are as good as independent of either half of a draw."""
+    return (_times(bits, 0x9E3779B1) >> 16).to(torch.int32)
+
+
+def dither_for(role: int, bits: torch.Tensor) -> torch.Tensor:
+    """16 bits of a draw, for the weight or for one of the states."""
+    if role > FIRST_STATE:
+        return remixed_dither(bits)
+    return (bits >> 16 if role == WEIGHT else bits & 0xFFFF).to(torch.int32)
+
+
+def round_stochastically(
+    value: torch.Tensor, dtype: torch.dtype, dither: torch.Tensor
+) -> torch.Tensor:
+    """float32 values that `dtype`, bfloat16 or float16, holds exactly."""
+    if dtype == torch.bfloat16:
+        rounded = ((value.view(torch.int32) + dither) & -0x10000).view(torch.float32)
+    else:
+        lift = (value.abs() < _SMALLEST_NORMAL_FLOAT16).float() * _SMALLEST_NORMAL_FLOAT16
+        carried = (value.abs() + lift).view(torch.int32) + (dither >> 3)
+        rounded = ((carried & -0x2000).view(torch.float32) - lift).copysign(value)
+    return torch.where(value == value, rounded, value)

@@ -1,0 +1,80 @@
+"""The global gradient norm, over all groups, devices and ranks."""
+
+import math
+from collections.abc import Sequence
+from typing import Any, NoReturn
+
+import torch
+import torch.distributed as dist
+
+from .._checks import Range, check_number, refuse
+from .._rules.batch import Batch, as_scalar, by_place
+from .._torch import callers
+
+_NORM = Range("a number >= 0, inf or NaN", 0, math.inf, takes_nan=True)
+
+
+def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) -> torch.Tensor:
+    """The norm of the unscaled gradients. One op and one sum over ranks for each place."""
+    norms = []
+    for place, members in by_place([batch.place for batch in batches], batches):
+        grads = [grad for batch in members for grad in batch.grads]
+        scale = None if grad_scale is None else as_scalar(grad_scale, place.device)
+        norm = torch.ops.deepspeed.grad_norm.default(grads, grad_scale=scale)
+        if place.sharding is not None:
+            norm = place.sharding.sum_over_shards(norm.square()).sqrt()
+        norms.append(norm)
+    if not norms:
+        return torch.zeros((), dtype=torch.float32, device="cpu")
+    if len(norms) == 1:
+        return norms[0]
+    return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
+
+
+def given_norm(owner: str, norm: Any, max_grad_norm: float) -> torch.Tensor:
+    """The caller's norm, checked."""
+    if not max_grad_norm:
+        refuse(owner, "max_grad_norm", "a number > 0 beside grad_norm", max_grad_norm)
+    if not torch.compiler.is_compiling():
+        check_number(owner, "grad_norm", norm, _NORM)
+    if not isinstance(norm, torch.Tensor):
+        return torch.ones((), dtype=torch.float64, device="cpu") * float(norm)
+    # clip_grad_norm_ gives a DTensor for DTensors.
+    whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    # Where the check above could not look, a negative norm must skip the step, not reverse it.
+    return whole.where(whole >= 0, math.nan).reshape(())
+
+
+class NormGroup:
+    """Ranks that each step another part of the model, and so must add up their norms."""
+
+    def __init__(self, owner: str, group: Any) -> None:
+        if not isinstance(group, dist.ProcessGroup):
+            refuse(owner, "norm_group", "a ProcessGroup that this rank is in, or None", repr(group))
+        self.group = group
+        # From the group alone: a rank without parameters must choose like the others.
+        pairs = [pair.split(":") for pair in dist.get_backend_config(group).split(",")]
+        self.device_type = next((device for device, name in pairs if name != "gloo"), "cpu")
+
+    def __deepcopy__(self, memo: object) -> "NormGroup":
+        return self
+
+    def __reduce__(self) -> NoReturn:
+        raise TypeError(
+            "an optimizer that clips across ranks cannot be pickled; save its state_dict"
+        )
+
+    @staticmethod
+    def find(owner: str, group: Any) -> "NormGroup | None":
+        """ZeroRedundancyOptimizer gives each rank's optimizer a part, and does not tell it."""
+        if group is None and (zero := callers.enclosing_zero_redundancy_optimizer()) is not None:
+            group = zero.process_group
+        return None if group is None else NormGroup(owner, group)
+
+    def combine(self, norm: torch.Tensor) -> torch.Tensor:
+        if not torch.compiler.is_compiling() and callers.is_within_distributed_checkpoint():
+            return norm  # this step only makes state, and the other ranks may not take it
+        device = norm.device if norm.device.type == self.device_type else self.device_type
+        total = norm.to(device, torch.float64).square()
+        dist.all_reduce(total, group=self.group)
+        return total.sqrt().to(norm)

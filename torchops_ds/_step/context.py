@@ -1,0 +1,137 @@
+"""What an optimizer keeps beside its groups and its state, and the upkeep of that state."""
+
+import os
+import threading
+import weakref
+from collections.abc import Iterable, Iterator, Sequence
+from typing import Any
+
+import torch
+
+from .._checkpoint.after_load import AfterLoad
+from .._checkpoint.copied_scales import CopiedScales
+from .._rules import options, unfinished
+from .._rules.rule_sets import RuleSet
+from .._state import entries, precision, seeds
+from .._state.buffers import is_outdated
+from .._stores.memory import Store
+from .._tensors import is_trained, lasting_tensors
+from .._values import Group
+from .clipping import NormGroup
+from .reports import Reports
+
+Chosen = Iterable[tuple[int, Sequence[int]]]
+"""The numbers of some groups, each with the indices of some of its parameters."""
+
+
+class Context:
+    def __init__(self, optimizer: torch.optim.Optimizer, rules: RuleSet, skipped: int = 0) -> None:
+        # Weak, so that an optimizer's memory is freed as soon as its user drops it.
+        self._optimizer: Any = weakref.ref(optimizer)
+        self._locks: dict[int, Any] = {}
+        self.name, self.rules = type(optimizer).__name__, rules
+        self.store: Any = Store()
+        self.reports = Reports(self.name, rules.reports, skipped)
+        self.norm_group: NormGroup | None = None
+        self.copied_scales = CopiedScales()
+        self.after_load: AfterLoad | None = None
+        self.is_in_backward = False
+
+    @property
+    def groups(self) -> list[Group]:
+        return self._optimizer().param_groups
+
+    @property
+    def state(self) -> Any:
+        return self._optimizer().state
+
+    @property
+    def lock(self) -> Any:
+        """One for each process: a forked child has no thread to release its parent's."""
+        return self._locks.setdefault(os.getpid(), threading.RLock())
+
+    def groups_by_param(self) -> dict[torch.Tensor, Group]:
+        return {param: group for group in self.groups for param in group["params"]}
+
+    def trained(self) -> list[tuple[int, list[int]]]:
+        return [
+            (number, [i for i, param in enumerate(group["params"]) if is_trained(param)])
+            for number, group in enumerate(self.groups)
+        ]
+
+    def with_gradients(self) -> list[tuple[int, list[int]]]:
+        return [
+            (number, [i for i, param in enumerate(group["params"]) if param.grad is not None])
+            for number, group in enumerate(self.groups)
+        ]
+
+    def expect_whole(self) -> None:
+        """Raise if a step has failed halfway."""
+        self.store.expect_whole()
+        unfinished.expect_none(self.name, self.step_counts())
+
+    def step_counts(self) -> Iterator[torch.Tensor]:
+        for state in self.state.values():
+            if isinstance(state, dict) and isinstance(state.get("step"), torch.Tensor):
+                yield state["step"]
+
+    def begin_step(self) -> None:
+        """End what a load or a `state_dict` has left open. Doing it twice does no harm."""
+        self.rules.check_before_step(self.name, self.groups)
+        self.expect_whole()
+        self.copied_scales.before_step(self.name, self.state)
+        if self.after_load is not None:
+            self.after_load.apply(self.state)
+            self.after_load = None
+        seeds.choose_missing(self.groups, self.store.offloads)
+        if self.rules.reports:  # parameters may have come or gone
+            self.reports.fit(self.groups)
+
+    def check_groups(self) -> None:
+        options.check_one_clipping_norm(self.name, self.groups)
+        for group in self.groups:
+            options.check_hyperparameters(self.name, self.rules, group)
+
+    @lasting_tensors()
+    def create_state(self, chosen: Chosen) -> None:
+        """Give these parameters the state that they lack, and convert what is outdated."""
+        self.store.wait_until_idle()
+        self.store.expect_whole()
+        rules, members, firsts = self.rules, [], options.first_numbers(self.groups)
+        for number, indices in chosen:
+            group = self.groups[number]
+            precision.check_group(self.name, group)
+            for index in indices:
+                options.check_param(self.name, rules, group, index, group["params"][index])
+                members.append(options.member_of(rules, group, index, firsts[number]))
+        restarts = rules.counts_from_first_buffer
+        entries.complete(self.name, self.store, members, self.state, rules.buffers, restarts)
+        self.reports.fit(self.groups)
+
+    def settle_state(self) -> None:
+        """Make the state fit the options and the weights as they are, as the next step would."""
+        if self.after_load is not None:
+            self.after_load.apply(self.state)
+        for number, group in enumerate(self.groups):
+            precision.check_group(self.name, group)
+            outdated = [
+                index
+                for index, param in enumerate(group["params"])
+                if (state := self.state.get(param))
+                and is_outdated(
+                    state, self.rules.rule_for(group, param).buffers, group, param.dtype
+                )
+            ]
+            if outdated:
+                self.create_state([(number, outdated)])
+
+    @lasting_tensors()
+    def adopt_state(self, params: Iterable[torch.Tensor]) -> bool:
+        """Copy to the store what others have put into `state`. Returns whether there was any."""
+        return entries.adopt(self.store, params, self.state, self.rules.buffers)
+
+    def tidy(self, merge: bool = False) -> None:
+        """Let the store give back the room of arrays that have left the state."""
+        if merge or self.store.is_untidy():
+            with lasting_tensors():
+                self.store.tidy(entries.arrays_in(self.state.values()), merge)

@@ -1,0 +1,98 @@
+"""Dynamo and Inductor."""
+
+import sys
+from collections.abc import Callable
+from typing import Any, TypeVar
+
+import torch
+
+from .tensors import example_values
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+
+def never_traced(function: Function) -> Function:
+    """torch.compiler.disable, with its second-long import put off until the first call."""
+    return torch._disable_dynamo(function)  # type: ignore[return-value]
+
+
+def run_while_tracing(method: Function) -> Function:
+    """Make Dynamo run a method once, for real, instead of tracing it.
+
+    This is torch.compiler.assume_constant_result without its second-long import. Torch's own hook
+    for optimizers, `_init_group`, breaks the graph if backward ran in the same one.
+    """
+
+    def marked(*arguments: Any) -> Any:
+        if torch.compiler.is_dynamo_compiling():
+            raise RuntimeError(
+                f"torchops_ds cannot compile a step under torch {torch.__version__}, whose Dynamo "
+                "ignores `_dynamo_marked_constant`. Leave the step out of the graph."
+            )
+        return method(*arguments)
+
+    # Dynamo keeps the result under this name.
+    marked.__name__ = method.__name__
+    marked._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return marked  # type: ignore[return-value]
+
+
+def mark_static_address(tensor: torch.Tensor) -> None:
+    """CUDA graphs update only such inputs in place. Another tensor is recorded, not compiled."""
+    torch._dynamo.mark_static_address(tensor, guard=False)
+
+
+def mark_length_dynamic(vector: torch.Tensor) -> None:
+    torch._dynamo.maybe_mark_dynamic(vector, 0)
+
+
+class TracedFrame:
+    """The function that Dynamo is tracing now."""
+
+    def __init__(self) -> None:
+        from torch._dynamo.symbolic_convert import InstructionTranslator
+
+        self._tracer: Any = InstructionTranslator.current_tx()
+        self.identity = self._tracer.speculation_log
+        """The same object when tracing has restarted."""
+
+    def has_changed_objects(self) -> bool:
+        """Whether it has assigned to an object. Dynamo holds that back until the graph has run."""
+        effects = self._tracer.output.side_effects
+        return any(v.source and effects.is_modified(v) for v in effects.id_to_variable.values())
+
+    def wants_cuda_graphs(self) -> bool:
+        backend = self._tracer.output.compiler_fn
+        options: Any = getattr(backend, "get_compiler_config", dict)()
+        named = getattr(backend, "compiler_name", "") == "cudagraphs"
+        return named or bool(options and options.get("triton.cudagraphs"))
+
+    def restart_if(self, objects_to: Callable[[dict[str, Any]], bool]) -> None:
+        """After tracing, ask about the graph's inputs, by the expressions that give them."""
+
+        def finalize(_: Any) -> None:
+            inputs = self._tracer.output.graphargs
+            if objects_to({each.source.name: each.example for each in inputs if each.source}):
+                self.identity.clear()  # the next trace takes another way
+                raise torch._dynamo.exc.RestartAnalysis
+
+        self._tracer.output.add_graph_finalizer(finalize)
+
+
+# Before 2.13, Inductor adds the storage offset twice when it copies a graph input for an op.
+INDUCTOR_MISPLACES_VIEWS = torch.__version__ < "2.13.0a0"
+
+
+def inductor_is_copying_an_offset_input() -> bool:
+    """Whether Inductor is now lowering a graph that copies an input with a storage offset."""
+    virtualized = sys.modules.get("torch._inductor.virtualized")
+    module = virtualized and getattr(virtualized.V.graph, "module", None)
+    if not module:
+        return False
+    aten = torch.ops.aten
+    return any(
+        node.args[0].op == "placeholder"
+        and example_values([node.args[0].meta["val"].storage_offset()]) != [0]
+        and any(user.target is aten.clone.default for user in node.users)
+        for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
+    )

@@ -1,0 +1,61 @@
+"""Torch's table of ops: their schemas, their kernels, and who watches the calls."""
+
+import re
+from typing import Any
+
+import torch
+
+
+def parse_schema(schema: str) -> Any:
+    return torch._C.parse_schema(schema)
+
+
+def find_schema(qualified_name: str) -> Any | None:
+    schemas = torch._C._jit_get_schemas_for_operator(qualified_name)
+    return next((schema for schema in schemas if not schema.overload_name), None)
+
+
+def has_kernel(qualified_name: str, key: str) -> bool:
+    return torch._C._dispatch_has_kernel_for_dispatch_key(qualified_name, key)
+
+
+def kernel_source(qualified_name: str, device: torch.device) -> str:
+    """The file that registered the kernel which tensors on `device` reach; empty if unknown."""
+    key = torch._C._dispatch_key_for_device(device.type)
+    table = torch._C._dispatch_dump_table(qualified_name)
+    match = re.search(rf"^{key}: registered at (.*?):\d+", table, re.MULTILINE)
+    return match[1] if match else ""
+
+
+def argument_defaults(op: Any) -> dict[str, Any]:
+    """Every argument of an op, in order, with its default or else None."""
+    return {argument.name: argument.default_value for argument in op._schema.arguments}
+
+
+def written_arguments(op: Any) -> list[tuple[int, str]]:
+    """The position and name of each argument that the op's schema marks as mutated."""
+    return [
+        (position, argument.name)
+        for position, argument in enumerate(op._schema.arguments)
+        if argument.alias_info is not None and argument.alias_info.is_write
+    ]
+
+
+def below_inplace_or_view() -> Any:
+    """A context in which ops bump no version counters."""
+    return torch._C._AutoDispatchBelowADInplaceOrView()
+
+
+def redispatch_below_inplace_or_view(op: Any, keys: Any, args: Any, kwargs: Any) -> Any:
+    with below_inplace_or_view():
+        return op.redispatch(keys & torch._C._after_ADInplaceOrView_keyset, *args, **kwargs)
+
+
+def is_intercepted() -> bool:
+    """Whether a tracer or another dispatch mode sees each op that is called."""
+    return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
+
+
+def unintercepted() -> Any:
+    """A context in which ops run on real tensors, unseen by such modes."""
+    return torch.utils._python_dispatch._disable_current_modes()

@@ -1,0 +1,61 @@
+"""What torch knows of a tensor, and does not say in public."""
+
+import sys
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+
+def version(tensor: torch.Tensor) -> int:
+    """A number that grows with each change in place, other than one made through `.data`."""
+    return tensor._version
+
+
+def storage_id(tensor: torch.Tensor) -> int:
+    """A number that is equal for tensors that share a storage, fake ones included."""
+    return tensor.untyped_storage()._cdata
+
+
+def example_values(numbers: Sequence[Any]) -> list[Any] | None:
+    """The values that symbolic numbers have in the call being traced; None if data decides one."""
+    symbolic = (torch.SymInt, torch.SymFloat, torch.SymBool)
+    values = [number.node.hint if isinstance(number, symbolic) else number for number in numbers]
+    return None if None in values else values
+
+
+def share_as_part_of(part: Any, whole: Any, offset: int) -> None:
+    """Let torch.multiprocessing send a slice of a CUDA storage, which it would take for a whole."""
+    size = part.nbytes()
+
+    def share() -> tuple[Any, ...]:
+        device, handle, _, start, *counters = whole._share_cuda_()
+        return (device, handle, size, start + offset, *counters)
+
+    part._share_cuda_ = share
+
+
+def shard_of(dtensor: Any) -> torch.Tensor:
+    """This rank's shard itself, where `to_local` may give an alias."""
+    return dtensor._local_tensor
+
+
+def dtensor_like(
+    param: Any, local: torch.Tensor, shape: tuple[int, int] | None = None
+) -> torch.Tensor:
+    """A DTensor sharded like `param`. `from_local` would move `local` to the mesh's device."""
+    from torch.distributed.tensor import DTensor
+
+    spec = param._spec
+    described = spec.tensor_meta._replace(dtype=local.dtype)
+    if shape is not None:
+        described = described._replace(shape=torch.Size(shape), stride=(shape[1], 1))
+    return DTensor(local, type(spec)(spec.mesh, spec.placements, described), requires_grad=False)
+
+
+def is_flattened_by_fsdp1(param: torch.Tensor) -> bool:
+    """Such a parameter is one rank's piece of a tensor, and looks like a whole one."""
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    if not hasattr(fsdp, "FullyShardedDataParallel"):
+        return False
+    return isinstance(param, fsdp.FlatParameter) or fsdp._common_utils._is_fsdp_flattened(param)

@@ -1,0 +1,32 @@
+"""Values as people give them, from NumPy or a config library, as the ones that a group keeps."""
+
+import numbers
+import operator
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+
+Group = dict[str, Any]
+"""One of an optimizer's `param_groups`."""
+Scalar = float | torch.Tensor
+
+
+def plain(value: Any) -> Any:
+    """The same in Python's own types, which `torch.load` accepts. Tensors stay tensors."""
+    if isinstance(value, torch.Tensor | bool | bytes):
+        return value
+    if hasattr(value, "tolist"):  # NumPy's numbers and arrays
+        return value.tolist()
+    if isinstance(value, str):
+        return str.__str__(value)  # str() would give an enum's name
+    if isinstance(value, numbers.Real):
+        return int(value) if isinstance(value, numbers.Integral) else float(value)
+    if isinstance(value, Mapping):
+        return {plain(key): plain(item) for key, item in value.items()}
+    if isinstance(value, Sequence):
+        items = [plain(item) for item in value]
+        if type(value) is list and all(map(operator.is_, items, value)):
+            return value  # its owner may go on to change it
+        return tuple(items) if isinstance(value, tuple) else items
+    return value

@@ -1,0 +1,168 @@
+"""FusedMuon, which has to know more of its parameters than the other classes do."""
+
+from typing import Any
+
+import torch
+from torch.optim.optimizer import ParamsT
+
+from .._checks import refuse, shape_text, switch
+from .._rules.muon.roles import groups_of
+from .._rules.muon.rule_set import MuonRules, dimensions, has_matrix, wants_muon
+from .._rules.muon.stages import MUON
+from .._values import Group, Scalar
+from ._base import FusedOptimizer
+
+
+class FusedMuon(FusedOptimizer):
+    """Muon for the hidden matrices of a model, and AdamW for the rest. For a matrix::
+
+        b = momentum * b + (1 - momentum) * g
+        x = momentum * b + (1 - momentum) * g if nesterov else b
+        x /= max(norm(x), eps)
+        ns_steps times: x = a1 * x + (a2 * x @ x.T + a3 * x @ x.T @ x @ x.T) @ x
+        p -= lr * (weight_decay * p + factor * x)
+
+    `a1` to `a3` are `ns_coefficients`, and `adjust_lr_fn` chooses the factor as in torch.
+
+    Args:
+        params: a model, whose modules say what each parameter is; printing the optimizer shows the
+            outcome. Or tensors or groups, as for any optimizer. A group's `use_muon` says whether
+            its matrices are hidden layers, and its `matrices` whether a tensor of more dimensions
+            is "stacked" matrices or a convolution's kernel that is "flattened" to one.
+        lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: as for
+            `torch.optim.Muon`. AdamW shares the first two.
+        betas, adam_eps: of AdamW, which vectors always get.
+        use_muon: for the groups that do not say. Without either, tensors that look like a whole
+            model are refused, as its embeddings and head would get Muon.
+        **options: those of every class. See FusedOptimizer.
+
+    >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
+    >>> print(*repr(FusedMuon(model)).splitlines()[-5:], sep="\\n")
+        0.weight [8, 4]: Muon
+        0.bias [8]: AdamW
+        1.weight [2, 8]: AdamW
+        1.bias [2]: AdamW
+    )
+    """
+
+    _rule_set = MuonRules
+    _settings = (*FusedOptimizer._settings, "_betas", "_names", "_may_be_mixed")
+    _may_be_mixed = True
+    """Whether matrices may stand beside vectors though no group says `use_muon`."""
+
+    def __init__(
+        self,
+        params: torch.nn.Module | ParamsT,
+        lr: Scalar = 1e-3,
+        weight_decay: Scalar = 0.1,
+        momentum: Scalar = 0.95,
+        nesterov: bool = True,
+        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        eps: float = 1e-7,
+        ns_steps: int = 5,
+        adjust_lr_fn: str | None = None,
+        *,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        adam_eps: Scalar = 1e-8,
+        use_muon: bool | None = None,
+        **options: Any,
+    ) -> None:
+        defaults: Group = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
+        defaults.update(nesterov=nesterov, ns_coefficients=ns_coefficients, eps=eps)
+        defaults.update(ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
+        # True is what a group does anyway, and a new key would keep old checkpoints out.
+        if use_muon is not None and not switch(type(self).__name__, "use_muon", use_muon):
+            defaults["use_muon"] = False
+        self._was_told, self._names = use_muon is not None, {}
+        if isinstance(params, torch.nn.Module):
+            if use_muon is not None:
+                expected = "None beside a model (to choose for yourself, pass groups of tensors)"
+                refuse(type(self).__name__, "use_muon", expected, use_muon)
+            self._names = {param: name for name, param in params.named_parameters()}
+            params = groups_of(params)
+        super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)
+        self._hide_betas()
+
+    def add_param_group(self, param_group: Group) -> None:
+        group = param_group if isinstance(param_group, dict) else {}
+        if "eps" in group and not wants_muon({**self.defaults, **group}):
+            group.setdefault("adam_eps", group["eps"])  # there it can mean nothing else
+        if "betas" not in self.defaults:
+            group.setdefault("betas", self._betas)
+        super().add_param_group(param_group)
+
+    def __repr__(self) -> str:
+        lines = [
+            f"    {self._describe(number, group, index)}\n"
+            for number, group in enumerate(self.param_groups)
+            for index in range(len(group["params"]))
+        ]
+        return f"{super().__repr__().removesuffix(')')}\nParameters\n{''.join(lines)})"
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        vars(self).setdefault("_names", {})
+        self._note_matrices(self.param_groups)
+        self._hide_betas()
+
+    def _describe(self, number: int, group: Group, index: int) -> str:
+        param = group["params"][index]
+        name = self._names.get(param, f"param_groups[{number}]['params'][{index}]")
+        if "param_names" in group:
+            name = group["param_names"][index]
+        if torch.nn.parameter.is_lazy(param):
+            return f"{name}: no shape yet"
+        rule = "Muon" if self._context.rules.rule_for(group, param) is MUON else "AdamW"
+        if rule == "Muon" and param.dim() > 2:
+            rule += f", {group.get('matrices') or 'flattened'}"
+        return f"{name} {shape_text(param.shape)}: {rule}"
+
+    def _hide_betas(self) -> None:
+        """OneCycleLR and CyclicLR cycle `momentum` only if they find no `betas` in the defaults."""
+        if "betas" in self.defaults:
+            self._betas = self.defaults.pop("betas")
+
+    def _admit(self, group: Group) -> None:
+        super()._admit(group)
+        for index, param in enumerate(group["params"]):
+            if hasattr(param, "ds_shape"):  # DeepSpeed leaves it empty between its uses
+                expected = "a whole tensor or a DTensor, for its shape (use fully_shard)"
+                refuse(type(self).__name__, f"params[{index}]", expected, "a partition of ZeRO 3")
+            if dimensions(param) == 3 and wants_muon(group) and group.get("matrices") is None:
+                expected = (
+                    'a group that says matrices="stacked" (as for experts) or "flattened" (a '
+                    "convolution), or FusedMuon(model)"
+                )
+                refuse(
+                    type(self).__name__,
+                    f"params[{index}]",
+                    expected,
+                    f"shape {shape_text(param.shape)}",
+                )
+        self._expect_no_whole_model()
+        # It is what a group without the key does, and so checkpoints without the key still load.
+        if group.get("matrices") == "flattened":
+            del group["matrices"]
+        self._note_matrices([group])
+
+    def _note_matrices(self, groups: list[Group]) -> None:
+        rules: Any = self._context.rules
+        rules.had_matrices |= any(wants_muon(group) and has_matrix(group) for group in groups)
+
+    def _check_first_groups(self) -> None:
+        self._may_be_mixed = vars(self).pop("_was_told")
+        self._expect_no_whole_model()
+
+    def _expect_no_whole_model(self) -> None:
+        groups = self.param_groups
+        if self._may_be_mixed or any(group.get("use_muon") is not None for group in groups):
+            return
+        counts = [dimensions(param) for group in groups for param in group["params"]]
+        matrices = sum(count >= 2 for count in counts)
+        if 0 < matrices < len(counts):
+            expected = (
+                "the model itself, as FusedMuon(model), so that its embeddings and head get AdamW; "
+                "or use_muon=True on the hidden layers' group and use_muon=False on the others'"
+            )
+            got = f"{matrices} matrices and {len(counts) - matrices} vectors, with no use_muon"
+            refuse(type(self).__name__, "params", expected, got)
