@@ -50,6 +50,7 @@ lint: build $(call needs,lint)
 	$(PYTHON) -m ruff check .
 	$(PYTHON) -m ruff format --check .
 	$(PYTHON) -m mypy
+	lint-imports --no-cache
 	clang-format --dry-run -Werror $(NATIVE_SOURCES)
 
 format: $(call needs,lint)

@@ -1,12 +1,14 @@
 """What each private name of torch must do for us. A failure here names the one that changed."""
 
+import importlib
+import types
 import warnings
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchops_ds._torch import callers, compiler, dispatcher, optimizers, tensors
+from torchops_ds._torch import autograd, callers, compiler, dispatcher, optimizers, tensors
 
 
 def test_schemas():
@@ -164,3 +166,67 @@ def test_a_tracer_can_be_left_for_a_while():
         return x
 
     assert "add" not in make_fx(function, tracing_mode="fake")(torch.ones(1)).code
+
+
+def test_what_the_nodes_of_a_graph_have_saved():
+    class Custom(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x):
+            return x.clone()
+
+    weight, factor = torch.ones(2, 2, requires_grad=True), torch.tensor(3.0)
+    looked_up = torch.nn.functional.embedding(torch.tensor([0]), weight, sparse=True)
+    nodes = [looked_up.grad_fn, (weight * factor).grad_fn, Custom.apply(weight).grad_fn]
+    assert autograd.sparse_lookups(nodes) == nodes[:1]
+    assert autograd.saved_factors(nodes) == [factor]
+    assert [*map(autograd.function_of, nodes)] == [None, None, Custom]
+
+
+def test_a_callers_loss_scale_is_found_in_a_variable_or_an_attribute():
+    holder = types.SimpleNamespace(scaler=torch.amp.GradScaler("cpu", init_scale=8))
+    scaler, unused = torch.amp.GradScaler("cpu", init_scale=4), torch.amp.GradScaler("cpu")
+    holder.scaler.scale(torch.ones(())), scaler.scale(torch.ones(()))
+    assert unused.is_enabled() and {4, 8} <= {scale.item() for scale in callers.loss_scales()}
+
+
+@pytest.mark.parametrize(
+    ("module", "name", "use"),
+    [
+        (
+            "torch.distributed.fsdp._common_utils",
+            "_is_fsdp_flattened",
+            lambda: tensors.is_flattened_by_fsdp1(torch.ones(1)),
+        ),
+        (
+            "torch.distributed.checkpoint.state_dict",
+            "get_state_dict",
+            callers.is_within_distributed_checkpoint,
+        ),
+        (
+            "torch.distributed.checkpoint.state_dict",
+            "set_optimizer_state_dict",
+            callers.options_of_set_state_dict,
+        ),
+        (
+            "torch._dynamo.compiled_autograd",
+            "compiled_autograd_enabled",
+            autograd.is_autograd_compiled,
+        ),
+        (
+            "torch.optim.optimizer",
+            "_global_optimizer_pre_hooks",
+            lambda: optimizers.has_step_pre_hooks(torch.optim.SGD([torch.ones(1)])),
+        ),
+    ],
+)
+def test_a_name_that_is_gone_is_an_error(monkeypatch, module, name, use):
+    monkeypatch.delattr(importlib.import_module(module), name)
+    with pytest.raises(AttributeError, match=name):
+        use()
+
+
+def test_so_is_a_dynamo_that_traces_what_it_should_run(fresh_compiler):
+    function = compiler.run_while_tracing(lambda: None)
+    del function._dynamo_marked_constant
+    with pytest.raises(Exception, match="_dynamo_marked_constant"):
+        torch.compile(lambda x: function() or x + 1, backend="eager", fullgraph=True)(torch.ones(1))

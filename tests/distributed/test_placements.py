@@ -128,7 +128,7 @@ def test_a_sharded_step_follows_the_formula(case, kind):
     settings = reference.Hyperparameters(eps=1e-8)
     expected = [
         follow(
-            kind._family.rules[0], p.detach(), p.grad * factor, [0 * p.grad] * 2, 1, settings
+            kind._rule_set.rules[0], p.detach(), p.grad * factor, [0 * p.grad] * 2, 1, settings
         ).param.float()
         for p in params
     ]

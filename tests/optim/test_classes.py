@@ -4,6 +4,7 @@
 
 import copy
 import doctest
+import inspect
 import pickle
 import sys
 
@@ -13,7 +14,6 @@ from expecttest import assert_expected_inline
 
 from tests.support.steps import assert_all, assert_same_bits, follow
 from tests.support.training import (
-    CLASSES,
     OPTIMIZERS,
     MomentumSGD,
     build,
@@ -26,6 +26,7 @@ from tests.support.training import (
     state_names,
     train,
 )
+from torchops_ds import optim
 from torchops_ds._conformance.reference import Hyperparameters, exact
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedSGD
 
@@ -254,7 +255,20 @@ def test_a_sparse_embedding_is_refused_by_name(device, make):
         make(embedding.parameters()).step()
 
 
-def test_the_docstring_examples():
-    assert all(">>>" in make.__doc__ for make in CLASSES)
-    outcome = doctest.testmod(sys.modules[FusedAdam.__module__])
+@pytest.mark.parametrize("module", ["_base", "_classes", "_muon"])
+def test_the_docstring_examples(module):
+    names = {**vars(optim), "torch": torch}
+    outcome = doctest.testmod(sys.modules[f"{optim.__name__}.{module}"], extraglobs=names)
     assert outcome.attempted > 0 and outcome.failed == 0
+
+
+@pytest.mark.parametrize("name", optim.__all__)
+def test_each_public_class_and_method_has_an_example_and_names_its_arguments(name):
+    kind = getattr(optim, name)
+    ours = [base for base in kind.__mro__ if base.__module__.startswith(optim.__name__)]
+    methods = {key for base in ours for key in vars(base) if not key.startswith("_")}
+    for subject in (kind, *(getattr(kind, key) for key in methods)):
+        assert ">>>" in inspect.getdoc(subject), subject
+    described = inspect.getdoc(kind) + inspect.getdoc(ours[-1])
+    for argument in inspect.signature(kind).parameters:
+        assert argument in described

@@ -2,6 +2,7 @@
 
 import copy
 import functools
+from unittest import mock
 
 import pytest
 import torch
@@ -17,14 +18,30 @@ from hypothesis.stateful import (
 
 from tests.optim.conftest import PromptWorker
 from tests.support.steps import assert_same_bits
-from tests.support.training import OPTIMIZERS, params_of, through_a_file, torchs_class
+from tests.support.training import (
+    OPTIMIZERS,
+    SEVEN_BYTES,
+    Muon,
+    params_of,
+    through_a_file,
+    torchs_class,
+)
 from tests.swap.twins import SMALLEST
+from torchops_ds._step import in_backward
 from torchops_ds.optim import FusedAdam, FusedSGD
 
 shapes = st.sampled_from([(3,), (), (0, 2), (5, 7), (70, 131)])
 places = st.integers(0, 11)
 seeds = st.integers(0, 1000)
-MODES = [{}, {"master_weights": True, "max_grad_norm": 1.0}, {"stochastic_rounding": True}]
+MODES = [
+    (torch.float32, {}),
+    (torch.bfloat16, {}),
+    (torch.bfloat16, {"master_weights": True, "max_grad_norm": 1.0}),
+    (torch.bfloat16, {"extra_weight_bits": 16}),
+    (torch.float32, {"state_dtype": torch.int8, "max_grad_norm": 1.0}),
+    (torch.bfloat16, SEVEN_BYTES),
+]
+"""The dtype that parameters start in, and the options."""
 
 
 def values(shape, seed):
@@ -38,20 +55,37 @@ def contents(optimizer):
     ]
 
 
+def step_inside_backward(optimizer):
+    """With the gradients that its parameters have now."""
+    params = [param for param in params_of(optimizer) if param.grad is not None]
+    grads = [param.grad for param in params]
+    optimizer.zero_grad()
+    with mock.patch.object(in_backward, "_BUCKET_BYTES", 100), optimizer.step_in_backward():
+        torch.autograd.backward([param.clone() for param in params], grads)
+
+
 class Life(RuleBasedStateMachine):
-    def __init__(self, kind, stored, seen):
+    def __init__(self, kind, stored, modes, seen):
         super().__init__()
         self.kind, self.make_stored, self.seen, self.all = kind, stored, seen, []
+        self.modes = modes
 
-    @initialize(mode=st.sampled_from(MODES), first=st.lists(shapes, min_size=1, max_size=3))
-    def build(self, mode, first):
+    @initialize(data=st.data(), first=st.lists(shapes, min_size=1, max_size=3))
+    def build(self, data, first):
+        self.dtype, precision = mode = data.draw(st.sampled_from(self.modes))
+
         def params():
-            return [torch.nn.Parameter(values(shape, n)) for n, shape in enumerate(first)]
+            return [self.parameter(shape, n) for n, shape in enumerate(first)]
 
         options = {"lr": 0.01, "weight_decay": 0.1}
-        self.all = [make(params(), **options, **mode) for make in (self.kind, self.make_stored)]
-        if not mode and torchs_class(self.kind):
+        self.all = [
+            make(params(), **options, **precision) for make in (self.kind, self.make_stored)
+        ]
+        if mode == MODES[0] and torchs_class(self.kind):
             self.all.append(torchs_class(self.kind)(params(), **options))
+
+    def parameter(self, shape, seed):
+        return torch.nn.Parameter(values(shape, seed).to(self.dtype))
 
     def teardown(self):
         for optimizer in self.all[:2]:
@@ -64,14 +98,18 @@ class Life(RuleBasedStateMachine):
             slots = [(members, index) for members in groups for index in range(len(members))]
             yield optimizer, *slots[place % len(slots)]
 
-    @rule(seed=seeds, missing=st.sets(places, max_size=2))
-    def step(self, seed, missing):
+    @rule(seed=seeds, missing=st.sets(places, max_size=2), inside=st.booleans())
+    def step(self, seed, missing, inside=False):
         for optimizer in self.all:
             for number, param in enumerate(params_of(optimizer)):
                 param.grad = (
                     None if number in missing else values(param.shape, seed + number).to(param)
                 )
         memory, stored, *others = self.all
+        inside = inside and not (
+            memory.defaults["max_grad_norm"] or isinstance(stored, PromptWorker)
+        )
+        step_stored = functools.partial(step_inside_backward, stored) if inside else stored.step
         before = [param.detach().clone() for param in params_of(memory)]
         try:
             memory.step()
@@ -82,7 +120,9 @@ class Life(RuleBasedStateMachine):
             self.seen.add("refusal")
             del self.all[2:]
             return
-        stored.step()
+        step_stored()
+        self.seen.update(key for each in stored.state.values() for key in each)
+        self.seen.add("inside backward" if inside else "plain step")
         for theirs in others:
             for param in params_of(theirs):  # torch's Adagrad makes state only as it is built
                 fresh = torchs_class(self.kind)([param]).state[param]
@@ -97,9 +137,7 @@ class Life(RuleBasedStateMachine):
     @rule(shape=shapes, seed=seeds)
     def add_group(self, shape, seed):
         for optimizer in self.all:
-            optimizer.add_param_group(
-                {"params": [torch.nn.Parameter(values(shape, seed))], "lr": 0.03}
-            )
+            optimizer.add_param_group({"params": [self.parameter(shape, seed)], "lr": 0.03})
 
     @rule(place=places, seed=seeds, with_state=st.booleans())
     def replace(self, place, seed, with_state):
@@ -126,6 +164,8 @@ class Life(RuleBasedStateMachine):
     )
     def cast(self, place, dtype, keep):
         del self.all[2:]  # torch computes in the parameter's dtype
+        if dtype == torch.float64 and self.all[0].defaults["state_dtype"]:
+            return  # 8-bit state is refused for it
         self.change(place, keep, lambda data: data.to(dtype))
 
     @rule(place=places, shape=shapes, keep=st.booleans())
@@ -172,21 +212,28 @@ class Life(RuleBasedStateMachine):
                 torch.testing.assert_close(*weights, rtol=1e-4, atol=1e-5)
 
 
-def live(kind, stored, examples, steps):
+def live(kind, stored, examples, steps, modes=MODES):
     seen = set()
     options = settings(
         max_examples=examples, stateful_step_count=steps, suppress_health_check=list(HealthCheck)
     )
-    run_state_machine_as_test(lambda: Life(kind, stored, seen), settings=options)
+    run_state_machine_as_test(lambda: Life(kind, stored, modes, seen), settings=options)
     return seen
 
 
 @pytest.mark.filterwarnings("ignore:.*load_state_dict")
-@pytest.mark.parametrize("examples", [12, pytest.param(200, marks=pytest.mark.slow)])
+@pytest.mark.parametrize("examples", [6, pytest.param(200, marks=pytest.mark.slow)])
 @pytest.mark.parametrize("kind", [*OPTIMIZERS, FusedSGD], ids=lambda kind: kind.__name__)
-def test_a_file(disk, kind, examples):
-    seen = live(kind, functools.partial(kind, swap_dir=disk, buffer_bytes=SMALLEST), examples, 25)
-    assert "load" in seen and ("torch" in seen) == bool(torchs_class(kind))
+@pytest.mark.parametrize("store", ["file", "host"])
+def test_a_store(disk, store, kind, examples):
+    where = {"swap_dir": disk} if store == "file" else {"cpu_offload": True}
+    stored, seen = functools.partial(kind, **where, buffer_bytes=SMALLEST), set()
+    for modes in (MODES[:1], MODES[1:-1], MODES[-1:]):  # so that the first and the last do come
+        seen |= live(kind, stored, examples, 25, modes)
+    assert {"load", "inside backward", "extra_8_bits"} <= seen
+    assert ("torch" in seen) == bool(torchs_class(kind))
+    assert kind is FusedSGD or any(key.endswith("_codes") for key in seen)
+    assert kind is not Muon or "momentum_buffer_fine_codes" in seen
 
 
 @pytest.mark.filterwarnings("ignore:.*load_state_dict")

@@ -35,7 +35,7 @@ class _Watched(NamedTuple):
     codes_key: str
     codes: torch.Tensor
     scales: _Copy
-    count: _Copy
+    step: _Copy
 
 
 class CopiedScales:
@@ -57,7 +57,7 @@ class CopiedScales:
         missed = {
             id(each.scales.tensor)
             for each in self._watched
-            if each.count.was_written() and each.scales.tensor.numel()
+            if each.step.was_written() and each.scales.tensor.numel()
             if not each.scales.was_written()
         }
         for state in saved_states if missed else ():
@@ -69,7 +69,7 @@ class CopiedScales:
         """What was read into the copies has been handed back."""
         for each in self._watched:
             each.scales.note_version()
-            each.count.note_version()
+            each.step.note_version()
 
     def before_step(self, owner: str, states: Mapping[torch.Tensor, Any]) -> None:
         """Mark the scales whose codes may now change, so that no load takes them."""

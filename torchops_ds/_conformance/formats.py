@@ -1,4 +1,4 @@
-"""docs/formats.md in float64 arithmetic. No kernel shares it: those work on bits."""
+"""docs/reference/formats.md in float64 arithmetic. No kernel shares it: those work on bits."""
 
 import math
 

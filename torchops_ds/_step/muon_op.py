@@ -57,7 +57,9 @@ def _checked(*arguments: Any, **options: Any) -> tuple[Batch, Controls]:
     batch.inputs.update(maximize=options.get("maximize", False))
     (momentum,) = MUON.buffers
     codec = batch.codecs[momentum.name] = momentum.codecs[torch.int8 if scales else torch.float32]
-    batch.arrays = dict(zip((each.key for each in codec.arrays), (buffers, scales), strict=False))
+    batch.arrays = dict(
+        zip((each.key for each in codec.arrays), (buffers, scales or []), strict=False)
+    )
     if masters:
         each = iter(masters)
         batch.low_bits = [next(each) if p.dtype in NARROW_DTYPES else None for p in params]

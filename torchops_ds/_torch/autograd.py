@@ -14,7 +14,7 @@ def function_of(node: Any) -> Any:
 
 
 @functools.cache
-def _node_types() -> tuple[type, type]:
+def _node_types() -> tuple[Any, Any]:
     """Those of a product and of an embedding's lookup. Their names are no promise."""
     with torch.inference_mode(False), torch.enable_grad(), torch.device("cpu"):
         weight = torch.ones(1, 1, requires_grad=True)

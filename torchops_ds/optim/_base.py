@@ -74,8 +74,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
     """
 
     _rule_set: ClassVar[type[RuleSet]]
-    _settings: ClassVar[tuple[str, ...]] = ("_keep_options", protocols.SCALES_IN_STEP)
-    """What a copy needs beside torch's three attributes. None of it is in a checkpoint."""
+    _settings: ClassVar[tuple[str, ...]] = ()
+    """The attributes of a subclass that a copy needs. None of them is in a checkpoint."""
     _keep_options = False
     _close_file: Callable[[], Any] | None = None
 
@@ -376,10 +376,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        store, settings = (
-            self._context.store,
-            {name: getattr(self, name) for name in self._settings},
-        )
+        store, names = self._context.store, ("_keep_options", protocols.SCALES_IN_STEP)
+        settings = {name: getattr(self, name) for name in (*names, *self._settings)}
         settings.update({"skipped": self._context.reports.skipped_so_far(), _MEANS_FALSE: True})
         if options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
             settings["_norm_group"] = self._context.norm_group

@@ -46,7 +46,7 @@ class FusedMuon(FusedOptimizer):
     """
 
     _rule_set = MuonRules
-    _settings = (*FusedOptimizer._settings, "_betas", "_names", "_may_be_mixed")
+    _settings = ("_betas", "_names", "_may_be_mixed")
     _may_be_mixed = True
     """Whether matrices may stand beside vectors though no group says `use_muon`."""
 

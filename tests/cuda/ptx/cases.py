@@ -13,6 +13,7 @@ from tests.support.training import OPTIMIZERS, Muon
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._declarations import COMPUTING_OPS
+from torchops_ds._step import execute
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 from .assembler import UnknownPtx
@@ -33,7 +34,7 @@ def test_conformance(op):
         ):
             with controlled(scalars_on_device=check.topic == "options") as seen:
                 check.run()
-                assert seen.launches > 0 or check.name == "empty list", check.name
+                assert seen.launches > 0 or check.name.endswith("empty list"), check.name
                 assert seen.waits == 0 or op == "adam_rollback"
 
 
@@ -138,8 +139,10 @@ def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     for optimizer in (eager, captured):
         optimizer.found_inf = found_inf
         optimizer.step()
-    with controlled(capturing=True, scalars_on_device=True):
-        captured.step()
+    plan = captured._planner.plan()
+    tables = {"layout": plan.packed.layout.data_ptr(), "settings": plan.packed.settings.data_ptr()}
+    with controlled(capturing=True, scalars_on_device=True, **tables):
+        execute.take_step(captured._context, plan, {"found_inf": found_inf}, None)
     for rate, skipped in [(0.2, 0), (0.3, 1), (0.05, 0)]:
         lr.fill_(rate)
         found_inf.fill_(skipped)

@@ -23,6 +23,8 @@ class Controls(ctypes.Structure):
         (name, ctypes.c_int64)
         for name in (
             "scalars_on_device",  # tensors count as a device's, so the host reads no value
+            "layout",  # but for the packed step's tables, at these two addresses
+            "settings",
             "views_elsewhere",  # a tensor with a storage offset counts as another device's
             "failing_allocation",  # counted from 1
             "backwards",  # the order of blocks, and of warps

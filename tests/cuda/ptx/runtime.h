@@ -7,7 +7,7 @@
 
 // Mirrored by Controls in library.py, which says what each field means.
 struct Controls {
-  int64_t scalars_on_device, views_elsewhere, failing_allocation;
+  int64_t scalars_on_device, layout, settings, views_elsewhere, failing_allocation;
   int64_t backwards, capturing, last_blocks_only, dry;
   int64_t launches, argument_bytes, waits, allocations, nanoseconds;
 };

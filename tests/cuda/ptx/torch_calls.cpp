@@ -76,6 +76,17 @@ WRAP(aoti_torch_device_type_cpu) {
   return controls.scalars_on_device ? -1 : __real_aoti_torch_device_type_cpu();
 }
 
+WRAP(aoti_torch_get_device_type, AtenTensorHandle tensor, int32_t* type) {
+  void* data = nullptr;
+  if (controls.layout) aoti_torch_get_data_ptr(tensor, &data);
+  const auto address = reinterpret_cast<int64_t>(data);
+  if (!address || (address != controls.layout && address != controls.settings)) {
+    return __real_aoti_torch_get_device_type(tensor, type);
+  }
+  *type = __wrap_aoti_torch_device_type_cpu();
+  return AOTI_TORCH_SUCCESS;
+}
+
 WRAP(aoti_torch_get_device_index, AtenTensorHandle tensor, int32_t* index) {
   int64_t offset = 0;
   aoti_torch_get_storage_offset(tensor, &offset);

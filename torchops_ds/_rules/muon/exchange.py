@@ -91,7 +91,8 @@ def orthogonalize_shards_(
     """`params` are DTensors that are split along the same axes of one mesh."""
     mesh, placements = params[0].device_mesh, enumerate(params[0].placements)
     axes = [axis for axis, each in placements if not each.is_replicate() and mesh.size(axis) > 1]
-    whole, cut = [], []
+    whole: list[Any] = []
+    cut: list[Any] = []
     for member in zip(params, directions, iterations, strict=True):
         (cut if _cuts_a_matrix(member[0], member[2], axes) else whole).append(member)
     orthogonalize_([each for _, each, _ in whole], [each for *_, each in whole])

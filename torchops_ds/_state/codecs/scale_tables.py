@@ -1,4 +1,4 @@
-"""Scales in the forms that checkpoints have them. See docs/formats.md.
+"""Scales in the forms that checkpoints have them. See docs/reference/formats.md.
 
 Blocks are counted within a rank's shard, so a list of their scales means nothing to another
 world size. A checkpoint that may be cut anew spreads them over the parameter's rows instead.
