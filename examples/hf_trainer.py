@@ -1,81 +1,85 @@
-"""Train a language model with the Hugging Face Trainer and a fused optimizer.
+"""Fine-tune under the Hugging Face Trainer, in 2 bytes a parameter on the device.
 
     python examples/hf_trainer.py --output run
-    python examples/hf_trainer.py --output run --resume run/checkpoint-20
+    python examples/hf_trainer.py --output run --resume run/checkpoint-15
 
-The model is a tiny GPT-2 over bytes, which needs no network, unless `--model` names another.
+The Trainer accumulates and clips as ever. It runs on a GPU, or else on the toy device of
+docs/devices.md. For comparison it then trains the model in float32 with torch's AdamW.
+`--model tiny` needs no network.
 """
 
 import argparse
-from pydoc_data.topics import topics
+import importlib
+import os
+from pathlib import Path
 from typing import Any
 
 import torch
 import transformers
+from language_model import Corpus, built_in_text, load_model, move
 
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from torchops_ds.integrations import use_in_trainer
+from torchops_ds.optim import FusedAdamW
 
-# Each with a learning rate for the tiny model.
-OPTIMIZERS = {"adam": (FusedAdam, 3e-3), "lion": (FusedLion, 1e-3), "lamb": (FusedLamb, 0.2)}
-LENGTH = 64
+OPTIONS: dict[str, Any] = {"state_dtype": torch.int8, "extra_weight_bits": 8}
+OPTIONS.update(cpu_offload=True, offload_gradients=True)
 
 
-def model_and_data(name: str | None) -> tuple[torch.nn.Module, list[dict[str, list[int]]]]:
-    text = "".join(topics.values())
+def make_trainer(options: argparse.Namespace, dtype: torch.dtype) -> tuple[Any, Corpus]:
     transformers.set_seed(0)
-    if name is None:
-        sizes = {"vocab_size": 256, "n_positions": LENGTH, "n_embd": 32, "n_layer": 2, "n_head": 2}
-        config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
-        model, tokens = transformers.GPT2LMHeadModel(config), list(text.encode())
-    else:
-        model = transformers.AutoModelForCausalLM.from_pretrained(name)
-        tokens = transformers.AutoTokenizer.from_pretrained(name).encode(text, verbose=False)
-    rows = (tokens[start : start + LENGTH] for start in range(0, len(tokens) - LENGTH, LENGTH))
-    return model, [{"input_ids": row, "labels": row} for row in rows]
+    model, encode = load_model(options.model)
+    for module in model.modules():
+        if isinstance(module, torch.nn.Dropout):  # so that the two runs differ in nothing else
+            module.p = 0
+    arguments = transformers.TrainingArguments(
+        options.output / ("" if dtype == torch.bfloat16 else "float32"),
+        learning_rate=options.lr or (3e-3 if options.model == "tiny" else 5e-5),
+        max_steps=options.steps,
+        per_device_train_batch_size=1,
+        gradient_accumulation_steps=4,
+        max_grad_norm=1.0,
+        optim="adamw_torch",
+        save_strategy="steps" if dtype == torch.bfloat16 else "no",
+        save_steps=15,
+        logging_steps=10,
+        dataloader_pin_memory=False,
+    )
+    corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
+    rows = [{"input_ids": row, "labels": row} for row in corpus.training_rows[:, :-1]]
+    move(model.to(dtype), arguments.device)
+    return transformers.Trainer(model, arguments, train_dataset=rows), corpus
 
 
-def make_trainer(
-    model: torch.nn.Module, data: list[Any], kind: type, options: dict[str, Any], **settings: Any
-) -> transformers.Trainer:
-    return transformers.Trainer(
-        model=model,
-        train_dataset=data,
-        # The optimizer clips as it updates, so the Trainer must not.
-        args=transformers.TrainingArguments(max_grad_norm=0.0, weight_decay=0.01, **settings),
-        # The learning rate belongs in `options`: the Trainer does not pass on its own.
-        optimizer_cls_and_kwargs=(kind, {"max_grad_norm": 1.0, **options}),
+def report(name: str, trainer: Any, corpus: Corpus, resume: str | None = None) -> None:
+    torch.accelerator.reset_peak_memory_stats()
+    trainer.train(resume_from_checkpoint=resume)
+    peak, count = torch.accelerator.max_memory_allocated(), trainer.model.num_parameters()
+    loss = corpus.held_out_loss(move(trainer.model, "cpu").float().eval())
+    print(
+        f"{name}: held-out loss {loss:.4f}; peak on {trainer.args.device.type} "
+        f"{peak / 2**20:.1f} MiB, {peak / count:.2f} bytes a parameter with the activations"
     )
 
 
-def main(argv: list[str] | None = None) -> None:
+def main() -> None:
     parser = argparse.ArgumentParser(
         description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter
     )
-    parser.add_argument("--output", required=True, help="the folder for checkpoints")
-    parser.add_argument("--optimizer", choices=OPTIMIZERS, default="adam")
-    parser.add_argument("--model", help="a pretrained model, such as distilbert/distilgpt2")
+    parser.add_argument("--output", type=Path, required=True, help="the folder for checkpoints")
+    parser.add_argument("--model", default="distilbert/distilgpt2", help="or 'tiny'")
     parser.add_argument("--lr", type=float)
-    parser.add_argument("--steps", type=int, default=40)
+    parser.add_argument("--steps", type=int, default=30)
     parser.add_argument("--resume", metavar="CHECKPOINT")
-    arguments = parser.parse_args(argv)
+    options = parser.parse_args()
+    if not torch.accelerator.is_available():
+        importlib.import_module("toy_device")
+        os.environ["ACCELERATE_TORCH_DEVICE"] = "toy"
 
-    kind, lr = OPTIMIZERS[arguments.optimizer]
-    if arguments.lr is not None:
-        lr = arguments.lr
-    elif arguments.model:
-        lr /= 50
-    trainer = make_trainer(
-        *model_and_data(arguments.model),
-        kind,
-        {"lr": lr},
-        output_dir=arguments.output,
-        max_steps=arguments.steps,
-        save_steps=20,
-        logging_steps=10,
-        logging_first_step=True,
-        dataloader_pin_memory=False,
-    )
-    trainer.train(resume_from_checkpoint=arguments.resume)
+    trainer, corpus = make_trainer(options, torch.bfloat16)
+    use_in_trainer(trainer, FusedAdamW, **OPTIONS)
+    report("FusedAdamW", trainer, corpus, options.resume)
+    del trainer
+    report("torch's AdamW in float32", *make_trainer(options, torch.float32))
 
 
 if __name__ == "__main__":

@@ -32,6 +32,13 @@ def load_model(name: str) -> tuple[torch.nn.Module, Encoder]:
     return model, lambda text: tokenizer(text)["input_ids"]
 
 
+def move(model: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:
+    """`model.to(device)` would untie weights on a device that is not built into torch."""
+    for param in model.parameters():
+        torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().to(device)))
+    return model.to(device)
+
+
 class Widened(torch.nn.Module):
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.float()
@@ -62,11 +69,11 @@ class Corpus:
         rows = torch.tensor(tokens[: count * width]).view(count, width)
         rows = rows[torch.randperm(count, generator=self._generator)].to(device)
         held_out = min(_HELD_OUT_ROWS, max(1, count // 10))
-        self._held_out, self._training = rows[:held_out], rows[held_out:]
+        self._held_out, self.training_rows = rows[:held_out], rows[held_out:]
 
     def batch(self) -> torch.Tensor:
-        return self._training[
-            torch.randint(len(self._training), (BATCH,), generator=self._generator)
+        return self.training_rows[
+            torch.randint(len(self.training_rows), (BATCH,), generator=self._generator)
         ]
 
     @torch.no_grad()

@@ -30,17 +30,32 @@ _Named = tuple[str, Described]
 def check_call(op: str, values: list[Any], /) -> None: ...
 def check_slot(op: str, operands: Sequence[_Named], copy: tuple[str, Any], /) -> None: ...
 
+class Gradients:
+    NEEDED: Gradients
+    """Parameters without one are left out."""
+    MAY_LACK: Gradients
+    """Those are listed, but take no step."""
+    IGNORED: Gradients
+    """Every parameter counts as stepped, for a check ahead of backward."""
+
 class Gatherer:
     def __init__(self, rule: int, format_options: Sequence[str], /) -> None: ...
     def gather(
-        self, groups: Any, state: Any, packs: list[Any], describe: Any, everyone: bool, /
+        self,
+        groups: Any,
+        state: Any,
+        packs: list[Any],
+        describe: Any,
+        chosen: list[tuple[int, int, list[int]]] | None,
+        gradients: Gradients,
+        /,
     ) -> tuple[Any, ...] | str | None:
         """`_packed_step_`'s params, grads, packs, layout, settings and scalars.
 
         A string says why that op cannot take the step, and None that some state has yet to be
         made or converted. `describe(group, first_number)` is asked for a group's format whenever
-        one of its `format_options` has changed. `everyone` includes the parameters without a
-        gradient.
+        one of its `format_options` has changed. `chosen` limits the call to some groups, each
+        with its number, that of its first parameter, and some indices, all in rising order.
         """
 
 class Computed:

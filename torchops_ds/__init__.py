@@ -13,10 +13,10 @@ if importlib.util.find_spec(f"{__name__}._C") is None:
         "in it, or start Python in another folder to use an installed copy."
     )
 
-from . import compat, optim, swap, zenflow
+from . import compat, integrations, optim, swap, zenflow
 from ._registration import register_ops as _register_ops
 
-__all__ = ["compat", "optim", "swap", "zenflow"]
+__all__ = ["compat", "integrations", "optim", "swap", "zenflow"]
 __version__ = "0.1.0"
 
 _register_ops()

@@ -67,7 +67,8 @@ at::Tensor mapped(const at::Tensor& tensor) {
 
 at::Tensor copy_from(const at::Tensor& from, const at::Tensor& to, bool non_blocking) {
   transfers += !in_fallback && from.device() != to.device();
-  const auto copy = [from, to] {
+  // Aliases that Python does not know, as a stream must not wait for the GIL.
+  const auto copy = [from = from.tensor_data(), to = to.tensor_data()] {
     const at::AutoDispatchBelowADInplaceOrView on_behalf_of_its_caller;
     mapped(to).copy_(mapped(from));
   };

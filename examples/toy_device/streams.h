@@ -3,6 +3,7 @@
 #pragma once
 
 #include <c10/core/impl/DeviceGuardImplInterface.h>
+#include <c10/util/ScopeExit.h>
 
 #include <deque>
 #include <functional>
@@ -42,25 +43,36 @@ class Streams {
   }
 
   void run_to(Mark mark) {
-    std::deque<std::function<void()>> finished;  // freeing their tensors may take the GIL
+    // Freeing their tensors may take the GIL, so it waits until the outermost call has unlocked.
+    static thread_local Work* of_outermost_call = nullptr;
+    Work finished;
+    Work*& keeper = of_outermost_call;
+    const auto restore = c10::make_scope_exit([&keeper, was = keeper] { keeper = was; });
+    keeper = keeper ? keeper : &finished;
     const std::scoped_lock lock(mutex_);
     for (Queue& queue = queues_[mark.stream]; queue.done < mark.count; ++queue.done) {
-      finished.push_back(std::move(queue.waiting.front()));
+      keeper->push_back(std::move(queue.waiting.front()));
       queue.waiting.pop_front();
-      finished.back()();
+      keeper->back()();
     }
   }
 
   void finish(c10::StreamId stream) { run_to(end_of(stream)); }
 
   void finish_all() {
-    const std::scoped_lock lock(mutex_);
-    for (size_t stream = 0; stream < queues_.size(); ++stream) finish(stream);
+    for (size_t stream = 0; stream < count(); ++stream) finish(stream);
   }
 
  private:
+  using Work = std::deque<std::function<void()>>;
+
+  size_t count() {
+    const std::scoped_lock lock(mutex_);
+    return queues_.size();
+  }
+
   struct Queue {
-    std::deque<std::function<void()>> waiting;
+    Work waiting;
     int64_t done = 0;
   };
 

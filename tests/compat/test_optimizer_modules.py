@@ -118,7 +118,10 @@ def test_a_bfloat16_rollback_is_refused_and_listed_as_a_difference(theirs):
     with pytest.raises(ValueError, match="a step in 16 bits cannot be undone"):
         optimizer.rollback_subgroup(0)
     assert (param == 0.5).all() and optimizer.state[0]["step"] == 1
-    assert "| `rollback_subgroup` in 16 bits |" in (ROOT / "docs/deepspeed.md").read_text()
+    assert (
+        "| `rollback_subgroup` in 16 bits |"
+        in (ROOT / "docs/reference/deepspeed-modules.md").read_text()
+    )
 
 
 @pytest.mark.parametrize("factor", [0.3, 1, 0.0, -2.0])

@@ -130,7 +130,7 @@ def without_waiting_for(field):
 
 def test_each_wait_is_needed(toy):
     for name in ("begin", "end"):
-        toy.run(without_a_wait, transfer._SideStreams, name)
+        toy.run(without_a_wait, transfer.SideStreams, name)
     for field in ("arrived", "emptied"):
         toy.run(without_waiting_for, field)
 

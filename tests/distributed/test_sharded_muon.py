@@ -14,7 +14,7 @@ from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 from tests.support import experts
 from tests.support.training import Muon
 from torchops_ds._rules.muon import exchange, stages
-from torchops_ds._step import in_backward
+from torchops_ds._step import backward_pass
 from torchops_ds.optim import FusedMuon
 
 from . import training
@@ -128,7 +128,7 @@ def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, la
         assert sorted(own) == sorted(shapes[:layers])
 
 
-@mock.patch.object(in_backward, "_BUCKET_BYTES", 1)
+@mock.patch.object(backward_pass, "_BUCKET_BYTES", 1)
 def matrices_taken_inside_backward():
     model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)))
     for module in (*model, model):

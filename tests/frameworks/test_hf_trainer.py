@@ -1,76 +1,104 @@
-"""The Hugging Face Trainer, through examples/hf_trainer.py. Nothing is downloaded."""
+"""`use_in_trainer`, and the Hugging Face Trainer without it. Nothing is downloaded."""
 
-import json
+import re
+from unittest import mock
 
 import pytest
 import torch
 
 from tests.distributed.training import assert_same, snapshot
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion
+from tests.support.process import run_python
+from tests.support.training import SEVEN_BYTES
+from torchops_ds.integrations import use_in_trainer
+from torchops_ds.optim import FusedAdagrad, FusedAdamW, FusedLamb, FusedLion, FusedMuon, FusedSGD
 from torchops_ds.zenflow import AdamWorker
 
-
-@pytest.fixture
-def example():
-    from examples import hf_trainer  # slow, so not while collecting
-
-    return hf_trainer
-
-
-def short_run(folder):
-    return {
-        "output_dir": folder,
-        "max_steps": 6,
-        "save_steps": 3,
-        "warmup_steps": 2,
-        "per_device_train_batch_size": 2,
-        "gradient_accumulation_steps": 2,
-        "logging_steps": 1,
-        "use_cpu": True,
-        "disable_tqdm": True,
-    }
+OFFLOAD = {"cpu_offload": True, "offload_gradients": True}
+# A large eps: Adam would blow up the rounding noise in gradients that are exactly zero.
+SETTINGS = {"learning_rate": 3e-3, "adam_epsilon": 1e-4, "adam_beta1": 0.8, "weight_decay": 0.1}
+SETTINGS |= {"max_steps": 6, "save_steps": 3, "warmup_steps": 2, "logging_steps": 1}
+SETTINGS |= {"per_device_train_batch_size": 2, "gradient_accumulation_steps": 2}
+SETTINGS |= {"max_grad_norm": 0.5, "use_cpu": True, "disable_tqdm": True}
 
 
-def logged(history, name):
-    return [entry[name] for entry in history if name in entry]
+def make_trainer(folder, dtype=torch.float32, lora=False, kind=None, **settings):
+    import transformers  # slow, so not while collecting
+
+    transformers.set_seed(0)
+    sizes = {"vocab_size": 64, "n_positions": 16, "n_embd": 16, "n_layer": 2, "n_head": 2}
+    config = transformers.GPT2Config(**sizes, bos_token_id=0, eos_token_id=0)
+    model = transformers.GPT2LMHeadModel(config).to(dtype)
+    if lora:
+        import peft
+
+        model = peft.get_peft_model(model, peft.LoraConfig(r=4, fan_in_fan_out=True))
+    data = [{"input_ids": row, "labels": row} for row in torch.randint(8, (64, 16)).tolist()]
+    arguments = transformers.TrainingArguments(folder, **{**SETTINGS, **settings})
+    return (kind or transformers.Trainer)(model, arguments, train_dataset=data)
 
 
-def test_fused_adam_follows_the_trainers_own_adamw_and_clipping(example, tmp_path):
-    from transformers import Trainer, TrainingArguments
-
-    # A large eps: Adam would blow up the rounding noise in gradients that are exactly zero.
-    options = {"lr": 3e-3, "eps": 1e-4, "max_grad_norm": 0.5}
-    model, data = example.model_and_data(None)
-    ours = example.make_trainer(model, data, FusedAdam, options, **short_run(tmp_path / "ours"))
-    ours.train()
-    settings = {"learning_rate": 3e-3, "adam_epsilon": 1e-4, "max_grad_norm": 0.5}
-    arguments = TrainingArguments(weight_decay=0.01, **settings, **short_run(tmp_path / "theirs"))
-    theirs = Trainer(example.model_and_data(None)[0], arguments, train_dataset=data)
-    theirs.train()
-
-    norms = logged(theirs.state.log_history, "grad_norm")
-    assert min(norms) > 0.5
-    assert ours.optimizer.optimizer.last_grad_norm.item() == pytest.approx(norms[-1], rel=1e-5)
-    torch.testing.assert_close(model.state_dict(), theirs.model.state_dict(), rtol=0, atol=1e-6)
+def logged(trainer, name):
+    return [entry[name] for entry in trainer.state.log_history if name in entry]
 
 
 @pytest.mark.parametrize(
-    ("kind", "dtype", "options"),
+    ("options", "settings"),
     [
-        (FusedAdam, torch.float32, {}),
-        (FusedAdam, torch.bfloat16, {"master_weights": True}),
-        (FusedLion, torch.bfloat16, {"stochastic_rounding": True}),
-        (FusedLamb, torch.bfloat16, {"state_dtype": torch.float32}),
+        ({}, {}),
+        ({}, {"max_grad_norm": 0}),
+        (OFFLOAD, {}),
+        (OFFLOAD, {"gradient_checkpointing": True}),
     ],
 )
-def test_a_resumed_run_is_bit_identical(example, tmp_path, kind, dtype, options):
+def test_one_line_gives_the_trainers_own_run_and_log(tmp_path, options, settings):
+    theirs = make_trainer(tmp_path / "theirs", **settings)
+    theirs.train()
+    ours = make_trainer(tmp_path / "ours", **settings)
+    use_in_trainer(ours, FusedAdamW, **options)
+    with mock.patch("torch.nn.utils.clip_grad_norm_", side_effect=AssertionError):
+        ours.train()
+    assert min(logged(theirs, "grad_norm")) > 0.5
+    for name in ("grad_norm", "learning_rate", "loss"):
+        assert logged(ours, name) == pytest.approx(logged(theirs, name), rel=1e-4)
+    torch.testing.assert_close(
+        ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=1e-6
+    )
+
+
+def test_offloaded_gradients_under_the_trainers_own_clipping(tmp_path):
+    theirs = make_trainer(tmp_path / "theirs")
+    theirs.train()
+    ours = make_trainer(tmp_path / "ours")
+    options = {"lr": 3e-3, "eps": 1e-4, "betas": (0.8, 0.999), **OFFLOAD}
+    ours.optimizer_cls_and_kwargs = FusedAdamW, options
+    ours.train()
+    torch.testing.assert_close(
+        ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=1e-6
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "lora", "options"),
+    [
+        (FusedAdamW, False, {**SEVEN_BYTES, **OFFLOAD}),
+        (FusedAdamW, True, SEVEN_BYTES),
+        (FusedMuon, False, SEVEN_BYTES),
+        (FusedMuon, True, OFFLOAD),
+        (FusedLion, False, {}),
+        (FusedLamb, False, {"master_weights": True}),
+        (FusedSGD, False, {"momentum": 0.9}),
+        (FusedAdagrad, False, OFFLOAD),
+        (AdamWorker, False, {"rounding_seed": 0}),  # its model is saved before the update arrives
+    ],
+)
+def test_a_resumed_run_is_bit_identical(tmp_path, kind, lora, options):
     def run(folder, checkpoint=None):
-        model, data = example.model_and_data(None)
-        settings = short_run(tmp_path / folder)
-        trainer = example.make_trainer(model.to(dtype), data, kind, options, **settings)
+        trainer = make_trainer(tmp_path / folder, torch.bfloat16, lora)
+        use_in_trainer(trainer, kind, **options)
         trainer.train(resume_from_checkpoint=checkpoint)
-        assert type(trainer.optimizer.optimizer) is kind
-        return snapshot(trainer.optimizer.optimizer)
+        with trainer.optimizer.optimizer as optimizer:
+            assert type(optimizer) is kind
+        return snapshot(optimizer)
 
     straight = run("straight")
     assert {state["step"].item() for state in straight["tensors"]} == {6}
@@ -78,22 +106,99 @@ def test_a_resumed_run_is_bit_identical(example, tmp_path, kind, dtype, options)
     assert not (tmp_path / "resumed" / "checkpoint-3").exists()
 
 
-def test_a_worker_resumes_though_the_model_is_saved_before_its_update_arrives(example, tmp_path):
-    def run(folder, checkpoint=None):
-        model, data = example.model_and_data(None)
-        trainer = example.make_trainer(model, data, AdamWorker, {}, **short_run(tmp_path / folder))
-        trainer.train(resume_from_checkpoint=checkpoint)
-        trainer.optimizer.optimizer.close()
-        return snapshot(trainer.optimizer.optimizer)
-
-    straight = run("straight")
-    assert {state["step"].item() for state in straight["tensors"]} == {6}
-    assert_same(run("resumed", str(tmp_path / "straight" / "checkpoint-3")), straight)
+@pytest.mark.parametrize("optim", ["adamw_torch", "adamw_bnb_8bit"])
+def test_a_run_of_the_trainers_own_optimizer_goes_on_in_seven_bytes(tmp_path, optim):
+    theirs = make_trainer(tmp_path / "theirs", optim=optim)
+    theirs.train()
+    ours = make_trainer(tmp_path / "ours", torch.bfloat16)
+    use_in_trainer(ours, FusedAdamW, **SEVEN_BYTES, **OFFLOAD)
+    ours.train(resume_from_checkpoint=str(tmp_path / "theirs" / "checkpoint-3"))
+    assert logged(ours, "loss") == pytest.approx(logged(theirs, "loss"), abs=0.02)
+    assert {state["step"].item() for state in ours.optimizer.state.values()} == {6}
 
 
-@pytest.mark.parametrize("optimizer", ["adam", "lion", "lamb"])
-def test_the_trainer_example_lowers_the_loss(example, tmp_path, optimizer):
-    example.main(["--output", str(tmp_path), "--steps", "20", "--optimizer", optimizer])
-    state = json.loads((tmp_path / "checkpoint-20" / "trainer_state.json").read_text())
-    first, *_, last = logged(state["log_history"], "loss")
-    assert last < first - 0.3
+def test_on_several_ranks_offloaded_state_is_read_into_the_hosts_memory(tmp_path):
+    first = make_trainer(tmp_path)
+    first.train()
+    trainer = make_trainer(tmp_path)
+    use_in_trainer(trainer, FusedAdamW, cpu_offload=True)
+    trainer.create_optimizer_and_scheduler(6)
+    arguments = type(trainer.args)
+    with (
+        mock.patch.object(arguments, "world_size", 2),
+        mock.patch.object(arguments, "device", torch.device("meta")),  # a load there loses all
+    ):
+        trainer._load_optimizer_and_scheduler(str(tmp_path / "checkpoint-6"))
+    assert_same(trainer.optimizer.state_dict()["state"], first.optimizer.state_dict()["state"])
+
+
+def test_each_class_gets_what_it_has_a_use_for(tmp_path):
+    def groups(kind, **options):
+        use_in_trainer(trainer := make_trainer(tmp_path, learning_rate=2e-5), kind, **options)
+        return trainer.create_optimizer().param_groups, repr(trainer.optimizer)
+
+    (decayed, others), _ = groups(FusedAdamW, **SEVEN_BYTES)
+    assert (decayed["lr"], decayed["betas"], decayed["eps"]) == (2e-5, (0.8, 0.999), 1e-4)
+    assert (decayed["weight_decay"], others["weight_decay"], others["max_grad_norm"]) == (
+        0.1,
+        0,
+        0.5,
+    )
+    (decayed, others), _ = groups(FusedAdagrad, lr=0.5, weight_decay=0.3)
+    assert (decayed["lr"], decayed["eps"], decayed["weight_decay"]) == (0.5, 1e-10, 0.3)
+    (hidden, *_), text = groups(FusedMuon)
+    assert (hidden["eps"], hidden["adam_eps"]) == (1e-7, 1e-4)
+    assert "wte.weight [64, 16]: AdamW" in text and "c_fc.weight [16, 64]: Muon" in text
+
+
+def test_a_subclass_and_what_is_refused(tmp_path):
+    import transformers
+
+    class Extending(transformers.Trainer):
+        def create_optimizer(self, *arguments):
+            self.was_asked = True
+            return super().create_optimizer(*arguments)
+
+    class Ignoring(transformers.Trainer):
+        def create_optimizer(self, *arguments):
+            self.optimizer = torch.optim.SGD(self.model.parameters())
+
+    use_in_trainer(trainer := make_trainer(tmp_path, kind=Extending, max_steps=1), FusedAdamW)
+    trainer.train()
+    assert trainer.was_asked and type(trainer.optimizer.optimizer) is FusedAdamW
+    with pytest.raises(ValueError, match="trainer: expected one without an optimizer"):
+        use_in_trainer(trainer, FusedAdamW)
+    use_in_trainer(trainer := make_trainer(tmp_path, kind=Ignoring), FusedAdamW)
+    with pytest.raises(ValueError, match=r"builds FusedAdamW.*got one that builds SGD"):
+        trainer.train()
+    for arguments, options, words in [
+        ((trainer.model, FusedAdamW), {}, "trainer: expected a transformers.Trainer"),
+        ((make_trainer(tmp_path), torch.optim.AdamW), {}, "cls: expected a class of"),
+        ((make_trainer(tmp_path), FusedAdamW), {"offload_gradients": True}, "cpu_offload=True"),
+    ]:
+        with pytest.raises(ValueError, match=words):
+            use_in_trainer(*arguments, **options)
+
+
+def test_transformers_stays_optional():
+    program = "import sys, torchops_ds; print('transformers' in sys.modules)"
+    assert run_python("-c", program).stdout == "False\n"
+
+
+def example(tmp_path, monkeypatch, *arguments):
+    monkeypatch.delenv("ACCELERATE_USE_CPU")
+    output = run_python("examples/hf_trainer.py", "--output", tmp_path, *arguments, timeout=3000)
+    rows = re.findall(r"held-out loss ([\d.]+);.* ([\d.]+) bytes", output.stdout)
+    return [[*map(float, column)] for column in zip(*rows, strict=True)]
+
+
+def test_the_example_on_the_tiny_model(tmp_path, monkeypatch):
+    (ours, theirs), _ = example(tmp_path, monkeypatch, "--model", "tiny", "--steps", "8")
+    assert ours == pytest.approx(theirs, abs=0.03) and ours < 5
+
+
+@pytest.mark.slow
+def test_the_example_on_distilgpt2(tmp_path, monkeypatch):
+    monkeypatch.delenv("HF_HUB_OFFLINE")
+    (ours, theirs), (small, large) = example(tmp_path, monkeypatch)
+    assert ours == pytest.approx(theirs, abs=0.01) and small < large / 3

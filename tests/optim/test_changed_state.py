@@ -21,7 +21,7 @@ from tests.support.training import (
     through_a_file,
     train,
 )
-from torchops_ds.optim import FusedAdam, FusedMuon
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedMuon
 
 
 @pytest.fixture(params=["beside", "host", "file"])
@@ -225,3 +225,31 @@ def test_a_muon_step_that_runs_out_of_memory_leaves_no_checkpoint(monkeypatch, s
             call()
     optimizer.load_state_dict(saved)
     assert through_a_file(train(optimizer, [1]))["state"][0]["step"] == 2
+
+
+@pytest.mark.parametrize(("name", "value"), [("grad_scale", 1024.0), ("found_inf", True)])
+def test_loss_scaling_that_is_no_tensor_is_not_ignored(name, value):
+    optimizer = FusedAdam(params := ones("cpu"))
+    setattr(optimizer, name, value)
+    with pytest.raises(RuntimeError, match=name):
+        optimizer.step()
+    assert (params[0] == 1).all()
+
+
+def test_a_wrapper_that_takes_over_the_attributes():
+    wrapper = FusedAdam.__new__(FusedAdam)
+    vars(wrapper).update(vars(FusedAdam(params := ones("cpu"))))
+    wrapper.load_state_dict(wrapper.state_dict())
+    wrapper.param_groups[0]["lr"] = 0.5
+    wrapper.step()
+    torch.testing.assert_close(params[0], torch.full((5,), 0.5))
+
+
+@pytest.mark.parametrize(
+    ("kind", "options"), [(FusedLamb, {}), (FusedAdam, {"max_grad_norm": 1.0})]
+)
+def test_norms_of_zeros_partitions_are_refused(kind, options):
+    optimizer = kind(ones("cpu", 2, size=(3, 4)), **options)
+    optimizer.param_groups[0]["params"] = ones("cpu", size=12)
+    with pytest.raises(ValueError, match="flat tensors, as DeepSpeed's ZeRO makes"):
+        optimizer.step()

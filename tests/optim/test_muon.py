@@ -326,7 +326,7 @@ def test_a_compiled_step_calls_the_op(device, fresh_compiler):
 @pytest.mark.slow
 def test_inductor_hands_the_op_the_callers_memory(fresh_compiler):
     optimizer = FusedMuon(params := parameters(WIDE_TALL_AND_SQUARE))
-    with mock.patch("torchops_ds._step.muon_op.run_tasks") as run:
+    with mock.patch("torchops_ds._step.muon_op.run_phases") as run:
         train(optimizer, [0], torch.compile(optimizer.step, fullgraph=True))
     (batch,) = run.call_args.args[1][0].batches
     buffers = [optimizer.state[p]["momentum_buffer"] for p in params]

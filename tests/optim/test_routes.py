@@ -21,7 +21,7 @@ from tests.support.training import (
 from torchops_ds._rules.kernels import WHOLE_OP
 from torchops_ds._rules.muon.stages import MUON
 from torchops_ds._step.plan import Route
-from torchops_ds.optim import FusedAdam, FusedLamb
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 
 from .test_packed_step import ops_of
 
@@ -78,7 +78,7 @@ def sharing_memory():
 def test_any_other_goes_by_batches_and_says_why(make, reason):
     plan = plan_of(make())
     assert (plan.route, plan.reason) == (Route.BATCHES, reason)
-    assert [task.stages for task in plan.tasks] == [WHOLE_OP]
+    assert [phase.stages for phase in plan.phases] == [WHOLE_OP]
 
 
 def test_groups_that_share_memory_step_one_after_the_other():
@@ -89,10 +89,17 @@ def test_groups_that_share_memory_step_one_after_the_other():
     torch.testing.assert_close(params_of(optimizer)[0], torch.full((5,), 0.998))
 
 
+def test_a_learning_rate_that_another_group_learns():
+    weight, lr = ones("cpu")[0], torch.tensor(0.5, requires_grad=True)
+    lr.grad = torch.ones(())
+    FusedSGD([{"params": [weight], "lr": lr.detach()}, {"params": [lr], "lr": 0.25}]).step()
+    assert (weight[0], lr) == (0.5, 0.25)
+
+
 def test_offloaded_muon_takes_its_stages_and_lamb_its_op():
     muon, lamb = (build(kind, "seven_bytes", "cpu", cpu_offload=True) for kind in (Muon, FusedLamb))
-    assert [task.stages for task in plan_of(muon).tasks] == [MUON.stages, WHOLE_OP]
-    assert [task.stages for task in plan_of(lamb).tasks] == [WHOLE_OP]
+    assert [phase.stages for phase in plan_of(muon).phases] == [MUON.stages, WHOLE_OP]
+    assert [phase.stages for phase in plan_of(lamb).phases] == [WHOLE_OP]
 
 
 @pytest.mark.parametrize(

@@ -1,7 +1,9 @@
 """`with optimizer.step_in_backward():` against backward, step and zero_grad."""
 
 import contextlib
+import gc
 import signal
+import sys
 import warnings
 from unittest import mock
 
@@ -11,8 +13,9 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.steps import assert_same_bits
-from tests.support.training import MODES, OPTIMIZERS, params_of
-from torchops_ds._step import execute, in_backward
+from tests.support.training import MODES, OPTIMIZERS, holds_a_gradient, params_of
+from torchops_ds._step import backward_pass, execute
+from torchops_ds._step.plan import Route
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 from torchops_ds.zenflow import AdamWorker
 
@@ -22,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     """A matrix of the model fills one, and a vector does not."""
-    monkeypatch.setattr(in_backward, "_BUCKET_BYTES", 200)
+    monkeypatch.setattr(backward_pass, "_BUCKET_BYTES", 200)
 
 
 class Model(nn.Module):
@@ -87,7 +90,7 @@ def train(block, model, optimizer):
     schedule.step()
     with block(optimizer):
         loss_at(model, 4).backward()
-    assert all(param.grad is None for param in model.parameters())
+    assert not any(map(holds_a_gradient, model.parameters()))
     ratios = optimizer.get_lamb_coeffs() if isinstance(optimizer, FusedLamb) else []
     return contents(optimizer), torch.tensor(ratios)
 
@@ -116,7 +119,7 @@ def gradients_held_at_the_end(model, optimizer):
     held = []
 
     def look(_):
-        held.extend(name for name, p in model.named_parameters() if p.grad is not None)
+        held.extend(name for name, p in model.named_parameters() if holds_a_gradient(p))
 
     with model.embedding.weight.register_post_accumulate_grad_hook(look), step_inside(optimizer):
         loss_at(model, 0).backward()
@@ -138,29 +141,89 @@ def test_reentrant_checkpoints_wait():
         expect_as_plain(model=lambda layer, x: checkpoint(layer, x, use_reentrant=True))
 
 
-def test_a_pass_that_hides_within_another_is_an_error():
-    def descend(output, grad):
-        output.backward(grad)
+def descend(output, grad):
+    output.backward(grad)
 
-    class Hidden(torch.autograd.Function):
-        @staticmethod
-        def forward(ctx, layer, x):
-            ctx.layer, ctx.x = layer, x.detach().requires_grad_()
-            return layer(x)
 
-        @staticmethod
-        def backward(ctx, grad):
-            with torch.enable_grad():
-                descend(ctx.layer(ctx.x), grad)
-            return None, ctx.x.grad
+class Hidden(torch.autograd.Function):
+    """A checkpoint whose own pass no look at its `backward` can see."""
 
-    model, optimizer = build(model=Hidden.apply)
+    @staticmethod
+    def forward(ctx, layer, x):
+        ctx.layer, ctx.x = layer, x.detach().requires_grad_()
+        return layer(x)
+
+    @staticmethod
+    def backward(ctx, grad):
+        with torch.enable_grad():
+            descend(ctx.layer(ctx.x), grad)
+        return None, ctx.x.grad
+
+
+def test_passes_that_hide_within_another_on_a_layer_that_is_used_twice():
+    expect_as_plain(model=Hidden.apply)
+
+
+def test_a_hidden_pass_over_a_weight_that_has_moved_is_an_error():
+    layer = nn.Linear(12, 12)
+    loss = layer(Hidden.apply(layer, torch.ones(12, requires_grad=True))).sum()
     with (
         pytest.warns(RuntimeWarning, match="an exception left the block"),
         pytest.raises(RuntimeError, match="expected one gradient, got a second"),
-        step_inside(optimizer),
+        step_inside(FusedAdam(layer.parameters())),
     ):
-        loss_at(model, 0).backward()
+        loss.backward()
+
+
+READS = {
+    "data": lambda weight, x: x @ weight.data,
+    "detach": lambda weight, x: x @ weight.detach().t(),
+}
+
+
+def read_early(block, read):
+    """The first layer reads the weight that the last one trains."""
+    torch.manual_seed(0)
+    first, last = nn.Linear(12, 12), nn.Linear(12, 12)
+    loss = last(read(last.weight, first(torch.ones(3, 12))).tanh()).square().sum()
+    with block(optimizer := FusedSGD([*first.parameters(), *last.parameters()], lr=0.5)):
+        loss.backward()
+    return contents(optimizer)
+
+
+@pytest.mark.parametrize("read", READS)
+@pytest.mark.parametrize("hooks", [contextlib.nullcontext, torch.autograd.graph.save_on_cpu])
+def test_a_weight_that_an_earlier_layer_reads_waits(read, hooks):
+    def reading(weight, x):
+        with hooks():
+            return READS[read](weight, x)
+
+    with pytest.warns(RuntimeWarning, match="also read without one"):
+        assert_same_bits(read_early(step_inside, reading), read_early(step_after, reading))
+
+
+@pytest.mark.parametrize("read", [*READS.values(), lambda w, x: x @ torch.no_grad()(torch.abs)(w)])
+def test_and_is_an_error_where_checkpointing_hides_that(read):
+    def reading(weight, x):
+        return checkpoint(lambda x: read(weight, x), x, use_reentrant=False)
+
+    with (
+        pytest.warns(RuntimeWarning, match="an exception left the block"),
+        pytest.raises(RuntimeError, match="no use of a weight after its gradient is done"),
+    ):
+        read_early(step_inside, reading)
+    assert not torch.overrides._get_current_function_mode_stack()
+
+
+def test_compiled_layers_under_checkpointing(fresh_compiler):
+    layers = {}
+
+    def call(layer, x):
+        if layer not in layers:
+            layers[layer] = torch.compile(layer, backend="aot_eager", fullgraph=True)
+        return without_reentry(layers[layer], x)
+
+    expect_as_plain(model=call)
 
 
 @pytest.mark.parametrize("backend", ["aot_eager", pytest.param("inductor", marks=pytest.mark.slow)])
@@ -221,18 +284,19 @@ def test_hooks_on_the_step_run_once_and_one_before_it_sees_all_gradients():
 
 
 def test_small_tensors_go_in_buckets_and_no_call_looks_at_the_rest(monkeypatch):
-    monkeypatch.setattr(in_backward, "_BUCKET_BYTES", 100 * 4)
+    monkeypatch.setattr(backward_pass, "_BUCKET_BYTES", 100 * 4)
     params = [nn.Parameter(torch.ones(1)) for _ in range(1000)]
     optimizer = FusedSGD(params, lr=0.25, momentum=0.5)
     with (
-        mock.patch.object(execute, "run_tasks", wraps=execute.run_tasks) as update,
+        mock.patch.object(execute, "execute", wraps=execute.execute) as update,
         mock.patch.object(
             optimizer._context.store, "tidy", wraps=optimizer._context.store.tidy
         ) as tidy,
         step_inside(optimizer),
     ):
         torch.cat(params).sum().backward()
-    assert (update.call_count, tidy.call_count) == (10, 1)
+    routes = [call.args[1].route for call in update.call_args_list]
+    assert routes[:10] == [Route.PACKED] * 10 and len(routes) == 11 and tidy.call_count <= 2
     assert torch.cat(params).eq(0.75).all()
 
 
@@ -292,17 +356,91 @@ def test_a_grad_scaler_is_refused_and_other_factors_are_not(device):
     assert optimizer.state[model.head.bias]["step"] == 1
 
 
-@pytest.mark.parametrize("clip", [nn.utils.clip_grad_norm_, nn.utils.clip_grad_value_])
-def test_clipping_after_the_pass_is_an_error_and_looking_is_not(clip):
-    model, optimizer = build()
+LATE_USES = {
+    "clip_grad_norm_": lambda params: nn.utils.clip_grad_norm_(params, 1.0),
+    "clip_grad_value_": lambda params: nn.utils.clip_grad_value_(params, 1.0),
+    "clamp_": lambda params: [p.grad.clamp_(-1, 1) for p in params if p.grad is not None],
+    "data": lambda params: params[0].grad.data.mul_(0.5),
+    "add_": lambda params: params[0].grad.add_(torch.ones_like(params[0])),
+    "log": lambda params: params[0].grad.norm().item(),
+    "torch's step": lambda params: torch.optim.SGD(params).step(),
+}
+
+
+@pytest.mark.parametrize("use", LATE_USES)
+@pytest.mark.parametrize("when", ["in the block", "after it"])
+def test_a_late_use_of_a_gradient_is_an_error_that_names_the_ways_out(device, use, when):
+    params = [nn.Parameter(torch.ones(100, device=device))]
+    warnings.filterwarnings("ignore", ".*an exception left the block")
+    with pytest.raises(RuntimeError, match=r"used and freed.*clip_grad_norm_.*offload_gradients"):
+        with step_inside(FusedSGD(params, lr=1)):
+            (100 * params[0]).sum().backward()
+            if when == "in the block":
+                LATE_USES[use](params)
+        LATE_USES[use](params)
+
+
+@pytest.mark.parametrize("reset", ["optimizer", "model", "zeros", "step", "next pass"])
+def test_the_stand_ins_last_until_the_gradients_are_reset(reset):
+    (model, optimizer), (twin, plain) = build(), build()
+    for net, block in ((model, step_inside(optimizer)), (twin, step_after(plain))):
+        with block:
+            loss_at(net, 0, detour=True).backward()
+    assert "used and freed" in repr(model.head.bias.grad)
+    resets = {"optimizer": optimizer.zero_grad, "model": model.zero_grad, "step": optimizer.step}
+    resets["zeros"] = lambda: model.zero_grad(set_to_none=False)
+    if reset in resets:
+        resets[reset]()
+        assert all(param.grad is None for param in model.parameters())
+    for net, each in ((model, optimizer), (twin, plain)):  # `sometimes` gets no gradient now
+        loss_at(net, 1).backward()
+        each.step()
+    assert_same_bits(contents(optimizer), contents(plain))
+
+
+@pytest.mark.parametrize("fused", [None, False])
+def test_a_scaled_loss_that_the_graph_hides_makes_the_scalers_step_raise(fused):
+    (model, optimizer), scaler = build(fused=fused), torch.amp.GradScaler("cpu")
+    with torch.autograd.graph.saved_tensors_hooks(lambda x: [x.clone()], lambda saved: saved[0]):
+        loss = scaler.scale(loss_at(model, 0))
+    with step_inside(optimizer):
+        loss.backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
+
+
+@pytest.mark.parametrize("hiding", ["save_on_cpu", "gc.freeze"])
+def test_other_ways_to_hide_it_are_seen_through(request, hiding):
+    (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
     with (
-        pytest.warns(RuntimeWarning, match="an exception left"),
-        pytest.raises(RuntimeError, match="expected no clipping"),
-        step_inside(optimizer),
+        torch.autograd.graph.save_on_cpu() if hiding == "save_on_cpu" else contextlib.nullcontext()
     ):
-        loss_at(model, 0).backward()
-        assert model.head.bias.grad is None
-        clip(model.parameters(), 1.0)
+        loss = scaler.scale(loss_at(model, 0))
+    if hiding == "gc.freeze":
+        gc.freeze()
+        request.addfinalizer(gc.unfreeze)
+    with pytest.raises(ValueError, match="no GradScaler"), step_inside(optimizer):
+        loss.backward()
+
+
+def test_ctrl_c_as_the_block_begins_to_end_leaves_later_passes_alone():
+    def interrupt(frame, event, _):
+        if frame.f_code.co_name == "__exit__" and "in_backward" in frame.f_code.co_filename:
+            raise KeyboardInterrupt
+
+    (model, optimizer), before = build(), sys.gettrace()
+    try:
+        with pytest.raises(KeyboardInterrupt) as kept, step_inside(optimizer):
+            loss_at(model, 0).backward()
+            sys.settrace(interrupt)
+    finally:
+        sys.settrace(before)
+    assert kept.traceback  # as a notebook keeps it
+    loss_at(model, 1).backward()
+    optimizer.step()
+    with step_inside(optimizer):
+        loss_at(model, 2).backward()
+    assert optimizer.state[model.head.bias]["step"] == 3
 
 
 def test_a_step_that_is_overridden_sees_all_gradients_and_a_compiled_one_need_not(fresh_compiler):
@@ -384,13 +522,13 @@ def test_ctrl_c_leaves_no_gradient_that_has_been_used(request):
         update(*arguments)
         signal.raise_signal(signal.SIGINT)
 
-    (model, optimizer), update = build(), execute.run_tasks
+    (model, optimizer), update = build(), execute.execute
     with (
-        mock.patch.object(execute, "run_tasks", interrupted),
+        mock.patch.object(execute, "execute", interrupted),
         pytest.warns(RuntimeWarning, match="an exception left the block"),
         pytest.raises(KeyboardInterrupt),
         step_inside(optimizer),
     ):
         loss_at(model, 0).backward()
     stepped = [param for param, state in optimizer.state.items() if state]
-    assert stepped and all(param.grad is None for param in stepped)
+    assert stepped and not any(map(holds_a_gradient, stepped))

@@ -27,7 +27,7 @@ from tests.support.training import (
     torchs_class,
 )
 from tests.swap.twins import SMALLEST
-from torchops_ds._step import in_backward
+from torchops_ds._step import backward_pass
 from torchops_ds.optim import FusedAdam, FusedSGD
 
 shapes = st.sampled_from([(3,), (), (0, 2), (5, 7), (70, 131)])
@@ -60,7 +60,7 @@ def step_inside_backward(optimizer):
     params = [param for param in params_of(optimizer) if param.grad is not None]
     grads = [param.grad for param in params]
     optimizer.zero_grad()
-    with mock.patch.object(in_backward, "_BUCKET_BYTES", 100), optimizer.step_in_backward():
+    with mock.patch.object(backward_pass, "_BUCKET_BYTES", 100), optimizer.step_in_backward():
         torch.autograd.backward([param.clone() for param in params], grads)
 
 

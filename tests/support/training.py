@@ -119,6 +119,11 @@ def params_of(optimizer):
     return [param for group in optimizer.param_groups for param in group["params"]]
 
 
+def holds_a_gradient(param):
+    """Whether `.grad` has memory, unlike None and a stand-in."""
+    return type(getattr(param.grad, "_local_tensor", param.grad)) is torch.Tensor
+
+
 def give_grads(params, seed, scale=1.0):
     generator = torch.Generator().manual_seed(1000 + seed)
     for param in params:

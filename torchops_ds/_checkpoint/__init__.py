@@ -1,1 +1,1 @@
-"""Writes a `state_dict` (save.py) and reads one (load.py). docs/reference/formats.md has the format."""
+"""Writes a `state_dict` (save.py) and reads one (load.py). See docs/reference/formats.md."""

@@ -82,13 +82,18 @@ def float32_entries(
     model: torch.nn.Module,
     groups: Mapping[torch.Tensor, Group],
     states: Mapping[torch.Tensor, State],
+    on_cpu: bool,
 ) -> dict[str, Any]:
     entries = _entries(owner, model, groups)
     done: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
     for name, value in entries.items():
         if not isinstance(value, torch.Tensor):
             continue
-        if value not in done and value.dtype in NARROW_DTYPES:
-            done[value] = _widened(value, states.get(value, {}))
-        entries[name] = done.setdefault(value, value.detach())
+        if value not in done:
+            is_narrow = value.dtype in NARROW_DTYPES
+            wide: Any = _widened(value, states.get(value, {})) if is_narrow else value.detach()
+            if on_cpu:
+                wide = (wide.full_tensor() if _shards.is_sharded(wide) else wide).cpu()
+            done[value] = wide
+        entries[name] = done[value]
     return entries

@@ -1,4 +1,4 @@
-"""Reads a `state_dict`: ours, torch.optim's, or DeepSpeed's."""
+"""Reads a `state_dict`: ours, torch.optim's, DeepSpeed's, bitsandbytes' or torchao's."""
 
 import copy
 import reprlib
@@ -18,7 +18,7 @@ from .._state.buffers import LOW_BITS, buffers_of
 from .._state.entries import STEP, NewArrays, State
 from .._stores.memory import Store
 from .._values import Group
-from . import losses, placeholders, versions
+from . import losses, peers, placeholders, versions
 from .copied_scales import CopiedScales
 from .save import OPTIONAL_IN_TORCH
 
@@ -188,7 +188,8 @@ def _take_states(
         as_text = unclaimed.pop(str(key), None)  # JSON and safetensors have no other keys
         if saved := unclaimed.pop(key, as_text):
             where = f"state_dict['state'][{key!r}]"
-            states[param] = _checked_state(owner, where, {"step": count, **saved}, param, rules)
+            state = {"step": count, **peers.translated(saved, rules.buffers)}
+            states[param] = _checked_state(owner, where, state, param, rules)
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".

@@ -7,6 +7,7 @@ from .. import _shards
 from .._checks import dtype_text
 from .._rules.options import normalized
 from .._state.buffers import Buffer
+from .._state.on_host import HostState
 from .._torch import callers
 from .._values import Group
 from .copied_scales import CopiedScales
@@ -21,6 +22,9 @@ def make_storable(
     saved: dict[str, Any], groups: list[Group], buffers: Sequence[Buffer], copies: CopiedScales
 ) -> None:
     saved["param_groups"] = [*map(_storable, saved["param_groups"])]
+    for key, state in saved["state"].items():
+        if isinstance(state, HostState):  # torch.load takes plain dicts only
+            saved["state"][key] = dict(state)
     may_be_cut = callers.is_within_distributed_checkpoint()
     is_a_template = may_be_cut and callers.options_of_set_state_dict() is not None
     for packed, group in zip(saved["param_groups"], groups, strict=True):

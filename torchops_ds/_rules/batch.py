@@ -21,7 +21,7 @@ GRAPHED_DEVICE = "cuda"
 Controls = dict[str, Any]
 """The op arguments that hold for a whole step: those of loss scaling and of clipping."""
 
-_ONE_FOR_EACH: tuple[str, ...] = ("indices", "numbers", "owners", "params", "grads", "steps")
+_ONE_FOR_EACH: tuple[str, ...] = ("indices", "numbers", "whole_params", "params", "grads", "steps")
 _ONE_FOR_EACH += ("low_bits", "rounding_keys")
 
 
@@ -61,13 +61,13 @@ def by_place(places: Sequence[Place], items: Sequence[Any]) -> list[tuple[Place,
 class Batch:
     """Parameters that have one rule, group and place. Each list has an item for each of them."""
 
-    def __init__(self, rule: Rule, place: Place, owners: list[Tensor]) -> None:
+    def __init__(self, rule: Rule, place: Place, whole_params: list[Tensor]) -> None:
         self.rule, self.place = rule, place
         self.group_number = 0
         self.indices: list[int] = []
         self.numbers: list[int] = []
         """Their positions in the group, and among the parameters of all groups."""
-        self.owners = owners
+        self.whole_params = whole_params
         """The parameters themselves. `params` and all other lists have this rank's shards."""
         self.params: list[Any] = []
         self.grads: list[Any] = []
@@ -84,7 +84,7 @@ class Batch:
         """Masters or extra bits, with None for a parameter that is wider than 16 bits."""
         self.rounding_keys: list[int] | None = None
         self.stochastic = False
-        self.is_encoded = False
+        self.needs_private_op = False
         """Whether it has what the public ops do not take. See `_list_step_` in ops.cpp."""
         self.passed: Any = None
         """What the last stage has left for the next one, or for the optimizer's reports."""

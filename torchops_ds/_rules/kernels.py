@@ -110,7 +110,7 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
     sums = [] if batch.passed is None else [batch.passed]
     states, options = _state_arguments(kernel, batch)
     options.update(scalars_on(batch.params[0].device, controls), maximize=batch.inputs["maximize"])
-    if batch.is_encoded and is_declared:
+    if batch.needs_private_op and is_declared:
         op, numbers = torch.ops.deepspeed._list_step_.default, [float(x) for x in others.values()]
         tensors = [batch.params, batch.grads, _joined(states), batch.steps]
         arguments = [LIST_OPS.index(name), *tensors, scalars, numbers, *sums]
@@ -130,7 +130,9 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
             options["master_params"],
             options.get("scales"),
         ]
-        for each in written if batch.params is batch.owners else [*written, batch.owners]:
+        for each in (
+            written if batch.params is batch.whole_params else [*written, batch.whole_params]
+        ):
             torch.autograd.graph.increment_version(each or [])
         with below_inplace_or_view():
             result = op(*arguments, **options)
@@ -160,7 +162,7 @@ def _state_arguments(kernel: Kernel, batch: Batch) -> tuple[list[list[Tensor]], 
     low_bits = [each for each in batch.low_bits or [] if each is not None]
     options: dict[str, Any] = {"master_params": low_bits or None}
     options["rounding_keys"] = batch.rounding_keys
-    if batch.is_encoded:
+    if batch.needs_private_op:
         scales = _joined([batch.arrays[each.key] for codec in codecs for each in codec.arrays[1:]])
         options.update(scales=scales or None, stochastic_rounding=batch.stochastic)
     return [batch.arrays[codec.key] for codec in codecs], options

@@ -14,7 +14,14 @@ from .._torch.tensors import is_flattened_by_fsdp1
 from .._values import Group, plain
 from .rule_sets import RuleSet
 
-OF_THE_WHOLE_OPTIMIZER = ("cpu_offload", "swap_dir", "buffer_bytes", "keep_options", "norm_group")
+OF_THE_WHOLE_OPTIMIZER = (
+    "cpu_offload",
+    "swap_dir",
+    "buffer_bytes",
+    "keep_options",
+    "norm_group",
+    "offload_gradients",
+)
 
 
 def max_grad_norm(group: Group) -> float:

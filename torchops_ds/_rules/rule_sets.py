@@ -42,9 +42,6 @@ class RuleSet:
     def check(self, owner: str, group: Group) -> None:
         """Refuse bad values of the options that no rule declares."""
 
-    def check_before_step(self, owner: str, groups: list[Group]) -> None:
-        """Refuse what others may have done to the groups."""
-
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         """A checkpoint's group, which another class may have written, with our keys."""
         return theirs

@@ -10,7 +10,7 @@ from .._checks import NARROW_DTYPES
 from .._declarations import Kernel
 from .._values import Group
 from . import precision
-from .codecs import EXTRA_BITS, MASTER, Array, Codec, Floats, StateCodec
+from .codecs import EXTRA_BITS, MASTER, Array, Codec, Floats, Imported, StateCodec
 from .codecs.base import Entries, Shape
 
 
@@ -39,7 +39,8 @@ class Buffer:
             for dtype in kind.state_dtypes
             if (codec := kind.offered_for(self, dtype))
         }
-        """For each value of `state_dtype`."""
+        """For each value of `state_dtype`, and for what other libraries have saved."""
+        self.codecs["imported"] = Imported(name)
 
     def codec_for(self, group: Group, param_dtype: torch.dtype) -> Any:
         """The codec that the group's options call for."""

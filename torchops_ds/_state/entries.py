@@ -1,5 +1,6 @@
 """Makes and converts the entries of `optimizer.state`. Codecs name the arrays; a store has them."""
 
+from collections import defaultdict
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from .._values import Group
 from .buffers import LOW_BITS, Buffer, codecs_for
 from .codecs import Array, Codec
 from .codecs.base import Entries, Values, runs
+from .on_host import HostState
 
 State = dict[str, Any]
 
@@ -92,7 +94,10 @@ class NewArrays:
         for state, codec, values in self._conversions:
             _fill(codec, [made[id(state), array.key] for array in codec.arrays], values)
         for (state, param, array, *_), tensor in zip(small + large, tensors, strict=True):
-            state[array.key] = tensor if array.is_small() else _shards.spread_like(param, tensor)
+            # Not by assignment, which a HostState would undo for a count that goes to the device.
+            state.update(
+                {array.key: tensor if array.is_small() else _shards.spread_like(param, tensor)}
+            )
 
 
 def _fill(codec: Codec, arrays: list[torch.Tensor], values: Values) -> None:
@@ -134,7 +139,7 @@ def complete(
         if begins:  # another rule's buffers would not fit the new count
             names = [buffer.name for buffer in member.buffers]
             unused += [(state, each.keys()) for each in all_buffers if each.name not in names]
-        if "step" not in state or (begins and counts_from_first_buffer):
+        if state.get("step") is None or (begins and counts_from_first_buffer):
             has_stepped = counts_from_first_buffer and bool(member.buffers) and not begins
             new.add(state, param, STEP, float(has_stepped))
         for buffer in (*member.buffers, LOW_BITS):
@@ -175,6 +180,12 @@ def adopt(
     if new.orders:
         new.deliver()
     return bool(new.orders)
+
+
+def state_for(store: Store, states: Mapping[Any, Any]) -> defaultdict[Any, Any]:
+    """What `optimizer.state` is, with these entries, beside that store."""
+    kind = HostState if store.on_host else dict
+    return defaultdict(kind, {k: kind(v) if isinstance(v, dict) else v for k, v in states.items()})
 
 
 def arrays_in(states: Iterable[Any]) -> Iterator[torch.Tensor]:

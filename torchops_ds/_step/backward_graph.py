@@ -10,19 +10,45 @@ from .._torch import autograd, callers
 from .._torch.tensors import storage_id
 
 
-def nodes_behind(roots: Any) -> set[Any]:
+def root_nodes(roots: Any) -> list[Any]:
     """`roots` are as `torch.autograd.backward` takes them."""
     single = isinstance(roots, torch.Tensor | torch.autograd.graph.GradientEdge)
     edges = [roots] if single else roots
-    found = {getattr(edge, "grad_fn", None) or getattr(edge, "node", None) for edge in edges}
-    waiting = [node for node in found if node is not None]
-    found.add(None)
-    while waiting:
-        for node, _ in waiting.pop().next_functions:
-            if node not in found:
-                found.add(node)
-                waiting.append(node)
-    return found - {None}
+    nodes = (getattr(edge, "grad_fn", None) or getattr(edge, "node", None) for edge in edges)
+    return [node for node in nodes if node is not None]
+
+
+def nodes_behind(roots: list[Any]) -> list[Any]:
+    found, seen = [*dict.fromkeys(roots)], {None, *roots}
+    for node in found:  # which grows on the way
+        for earlier, _ in node.next_functions:
+            if earlier not in seen:
+                seen.add(earlier)
+                found.append(earlier)
+    return found
+
+
+def saved_aliases(nodes: list[Any]) -> tuple[dict[int, list[Any]], list[Any]]:
+    """By storage, the nodes that have saved a tensor with no gradient; and the nodes whose saved
+    tensors a hook hides, as activation checkpointing does.
+
+    If such a tensor is an alias of a weight, its node may run after that weight's gradient is done.
+    """
+    readers: dict[int, list[Any]] = {}
+    unpacking = set()
+    for node, value in autograd.saved_values(nodes):
+        if not isinstance(value, torch.Tensor):
+            unpacking.add(node)
+        for each in value if type(value) is tuple else (value,):  # save_on_cpu makes pairs
+            is_plain = type(each) is torch.Tensor and each.layout == torch.strided
+            if is_plain and not each.requires_grad:
+                readers.setdefault(storage_id(each), []).append(node)
+    return readers, list(unpacking)
+
+
+def leads_to(node: Any, param: torch.Tensor) -> bool:
+    """Whether the node gives the parameter a gradient directly, as a compiled graph's does."""
+    return any(getattr(earlier, "variable", None) is param for earlier, _ in node.next_functions)
 
 
 def reentrant_function(nodes: Iterable[Any]) -> str | None:

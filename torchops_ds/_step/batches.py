@@ -7,6 +7,7 @@ import torch
 
 from .. import _shards
 from .._checks import NARROW_DTYPES, refusing_as
+from .._gradients.on_host import host_values
 from .._rules import batch as batch_module
 from .._rules import kernels, options
 from .._rules.batch import Batch, Controls, Place, as_scalar, by_place
@@ -33,9 +34,7 @@ def split_by_place(
     return by_place([Place(param) for param in chosen], indices)
 
 
-def collect(
-    context: Context, chosen: Chosen, firsts: list[int], with_grads: bool = True
-) -> list[Batch]:
+def collect(context: Context, chosen: Chosen, firsts: Any, with_grads: bool = True) -> list[Batch]:
     """A batch for each group, place and rule, still without state. See options.first_numbers."""
     rules, groups, batches = context.rules, context.groups, []
     for number, indices in chosen:
@@ -53,19 +52,23 @@ def collect(
             for rule, members in shares:
                 if members:
                     batch = _batch(rule, group, place, [params[i] for i in members], with_grads)
+                    if context.gradient_offload is not None:
+                        batch.grads = [*map(host_values, batch.grads)]
                     batch.group_number, batch.indices = number, members
                     batch.numbers = [firsts[number] + index for index in members]
                     batches.append(batch)
     return batches
 
 
-def _batch(rule: Rule, group: Group, place: Place, owners: list[Any], with_grads: bool) -> Batch:
-    batch = Batch(rule, place, owners)
-    batch.params = place.local(owners)
+def _batch(
+    rule: Rule, group: Group, place: Place, whole_params: list[Any], with_grads: bool
+) -> Batch:
+    batch = Batch(rule, place, whole_params)
+    batch.params = place.local(whole_params)
     if with_grads and place.sharding is None:
-        batch.grads = [param.grad for param in owners]
+        batch.grads = [param.grad for param in whole_params]
     elif with_grads:
-        batch.grads = _shards.local_grads(owners)
+        batch.grads = _shards.local_grads(whole_params)
     batch.inputs["maximize"] = bool(group["maximize"])
     for declared in rule.inputs:
         value, kind = declared.read(group), declared.kind
@@ -90,7 +93,7 @@ def attach_state(
 
 def _find_state(batch: Batch, group: Group, states: Any, seed: seeds.Seed) -> bool:
     """Returns False, and leaves the batch incomplete, unless all is there in the right codecs."""
-    entries, dtypes = [states[p] for p in batch.owners], [p.dtype for p in batch.owners]
+    entries, dtypes = [states[p] for p in batch.whole_params], [p.dtype for p in batch.whole_params]
     buffers, low_bits = batch.rule.buffers, precision.low_bits_codec(group)
     # Of a codec, only the dtypes depend on the parameter.
     batch.codecs = {buffer.name: buffer.codec_for(group, dtypes[0]) for buffer in buffers}
@@ -122,14 +125,16 @@ def _find_state(batch: Batch, group: Group, states: Any, seed: seeds.Seed) -> bo
     }
     rounded = precision.rounded_dtypes(group, set(dtypes))
     batch.stochastic = precision.is_stochastic(group)
-    batch.is_encoded = precision.is_encoded(group) or torch.float16 in rounded
-    if rounded or batch.is_encoded:
+    batch.needs_private_op = precision.is_encoded(group) or torch.float16 in rounded
+    if rounded or batch.needs_private_op:
         sharded = batch.place.sharding is not None
         batch.rounding_keys = [
             seeds.rounding_key(
                 seeds.stream_of(seed, index, number), _shards.first_position(p) if sharded else 0
             )
-            for index, number, p in zip(batch.indices, batch.numbers, batch.owners, strict=True)
+            for index, number, p in zip(
+                batch.indices, batch.numbers, batch.whole_params, strict=True
+            )
         ]
     return True
 
@@ -155,7 +160,7 @@ def check(context: Context, batches: Sequence[Batch], controls: Controls, first:
 
 def expect_apart(owner: str, params: Sequence[torch.Tensor]) -> None:
     """Raise if two of them share memory, in whichever groups they are."""
-    for _, indices in split_by_place(params, list(range(len(params)))):
-        with refusing_as(owner):
-            here = [params[index] for index in indices]
+    for place, indices in split_by_place(params, list(range(len(params)))):
+        with refusing_as(owner), below_inplace_or_view():
+            here = place.local([params[index] for index in indices])
             torch.ops.deepspeed._check_step_.default(torch.empty(0), 0, here)

@@ -19,13 +19,26 @@ def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) 
     norms = []
     for place, members in by_place([batch.place for batch in batches], batches):
         grads = [grad for batch in members for grad in batch.grads]
-        scale = None if grad_scale is None else as_scalar(grad_scale, place.device)
-        norm = torch.ops.deepspeed.grad_norm.default(grads, grad_scale=scale)
+        # Offloaded gradients are on the host, and one that the user has assigned may not be.
+        shares = (
+            [grad for grad in grads if grad.is_cpu],
+            [grad for grad in grads if not grad.is_cpu],
+        )
+        norm = _joined([_norm_of(share, grad_scale) for share in shares if share])
         if place.sharding is not None:
             norm = place.sharding.sum_over_shards(norm.square()).sqrt()
         norms.append(norm)
     if not norms:
         return torch.zeros((), dtype=torch.float32, device="cpu")
+    return _joined(norms)
+
+
+def _norm_of(grads: list[torch.Tensor], grad_scale: torch.Tensor | None) -> torch.Tensor:
+    scale = None if grad_scale is None else as_scalar(grad_scale, grads[0].device)
+    return torch.ops.deepspeed.grad_norm.default(grads, grad_scale=scale)
+
+
+def _joined(norms: list[torch.Tensor]) -> torch.Tensor:
     if len(norms) == 1:
         return norms[0]
     return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))

@@ -7,9 +7,13 @@ from collections.abc import Iterable, Iterator, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .._checkpoint.after_load import AfterLoad
 from .._checkpoint.copied_scales import CopiedScales
+from .._checks import refuse
+from .._gradients.offload import GradientOffload
+from .._gradients.used import UsedGradients, is_used
 from .._rules import options, unfinished
 from .._rules.rule_sets import RuleSet
 from .._state import entries, precision, seeds
@@ -24,10 +28,16 @@ Chosen = Iterable[tuple[int, Sequence[int]]]
 """The numbers of some groups, each with the indices of some of its parameters."""
 
 
+def _is_fresh(grad: torch.Tensor) -> bool:
+    """Another optimizer's step inside backward may have used it."""
+    return torch.compiler.is_compiling() or not is_used(grad)
+
+
 class Context:
     def __init__(self, optimizer: torch.optim.Optimizer, rules: RuleSet, skipped: int = 0) -> None:
         # Weak, so that an optimizer's memory is freed as soon as its user drops it.
         self._optimizer: Any = weakref.ref(optimizer)
+        self._had_matrices = False
         self._locks: dict[int, Any] = {}
         self.name, self.rules = type(optimizer).__name__, rules
         self.store: Any = Store()
@@ -36,6 +46,13 @@ class Context:
         self.copied_scales = CopiedScales()
         self.after_load: AfterLoad | None = None
         self.is_in_backward = False
+        self.used_gradients = UsedGradients(f"{self.name}.step_in_backward")
+        self.gradient_offload: GradientOffload | None = None
+
+    def belong_to(self, optimizer: torch.optim.Optimizer) -> None:
+        """A wrapper may have taken the optimizer's attributes, and with them this object."""
+        if self._optimizer() is not optimizer:
+            self._optimizer = weakref.ref(optimizer)
 
     @property
     def groups(self) -> list[Group]:
@@ -61,7 +78,14 @@ class Context:
 
     def with_gradients(self) -> list[tuple[int, list[int]]]:
         return [
-            (number, [i for i, param in enumerate(group["params"]) if param.grad is not None])
+            (
+                number,
+                [
+                    i
+                    for i, p in enumerate(group["params"])
+                    if p.grad is not None and _is_fresh(p.grad)
+                ],
+            )
             for number, group in enumerate(self.groups)
         ]
 
@@ -77,8 +101,10 @@ class Context:
 
     def begin_step(self) -> None:
         """End what a load or a `state_dict` has left open. Doing it twice does no harm."""
-        self.rules.check_before_step(self.name, self.groups)
+        self._expect_no_partitions()
         self.expect_whole()
+        self.used_gradients.clear()
+        self.follow_gradients()
         self.copied_scales.before_step(self.name, self.state)
         if self.after_load is not None:
             self.after_load.apply(self.state)
@@ -86,6 +112,34 @@ class Context:
         seeds.choose_missing(self.groups, self.store.offloads)
         if self.rules.reports:  # parameters may have come or gone
             self.reports.fit(self.groups)
+
+    def note_matrices(self, groups: Sequence[Group]) -> None:
+        """DeepSpeed's ZeRO 3 leaves a parameter empty between its uses, with its shape apart."""
+        params = (p for group in groups for p in group["params"] if not is_lazy(p))
+        self._had_matrices |= any(len(getattr(p, "ds_shape", p.shape)) >= 2 for p in params)
+
+    def _expect_no_partitions(self) -> None:
+        """ZeRO replaces each group's parameters by one flat tensor, with this rank's share."""
+        groups = self.groups
+        if not self._had_matrices or any(len(group["params"]) > 1 for group in groups):
+            return
+        params = [param for group in groups for param in group["params"]]
+        clips = options.max_grad_norm(groups[0]) and self.norm_group is None
+        if params and all(not is_lazy(param) and param.dim() == 1 for param in params):
+            got = "flat tensors, as DeepSpeed's ZeRO makes"
+            if self.rules.needs_whole_tensors:
+                expected = "the matrices that it was built with (to shard them, use fully_shard)"
+                refuse(self.name, "param_groups", expected, got)
+            if clips:
+                expected = "the parameters that it was built with (let DeepSpeed clip instead)"
+                refuse(self.name, "param_groups", expected, f"max_grad_norm and {got}")
+
+    def follow_gradients(self) -> None:
+        """Offload the gradients of parameters that have been added or unfrozen, too."""
+        if self.gradient_offload is not None:
+            self.gradient_offload.follow(
+                param for group in self.groups for param in group["params"]
+            )
 
     def check_groups(self) -> None:
         options.check_one_clipping_norm(self.name, self.groups)

@@ -1,18 +1,20 @@
 """Runs a plan: in eager mode, under a compiler, and inside backward."""
 
+import contextlib
 from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from .._rules import options, unfinished
 from .._rules.batch import Controls, as_scalar, scalars_on
-from .._rules.kernels import Step
+from .._rules.kernels import WHOLE_OP, Step
 from .._tensors import HOST
 from .._torch.dispatcher import below_inplace_or_view
 from . import batches, clipping, reports
 from .context import Context
 from .packed import PackedCall
-from .plan import Plan, Route, Task
+from .plan import Phase, Plan, Route
 
 Norm = float | torch.Tensor | None
 
@@ -20,14 +22,30 @@ Norm = float | torch.Tensor | None
 def take_step(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) -> None:
     """`scaling` is what a GradScaler has given, and `grad_norm` what the user has."""
     controls = find_controls(context, plan, scaling, grad_norm)
-    if plan.route is Route.PACKED:
-        _run_packed(context, plan, controls)
-    elif plan.route is Route.OPAQUE:
-        _call_opaque_op(plan, controls, context.reports.of_params)
-    elif plan.batches:
-        run_batches(context, plan, controls)
-        reports.write(context.reports.of_params, plan.batches)
+    execute(context, plan, controls, context.reports.of_params)
     context.reports.note_controls(controls)
+
+
+def execute(
+    context: Context, plan: Plan, controls: Controls, of_params: torch.Tensor | None
+) -> None:
+    """`of_params` gets the rule's reports. Parameters outside the plan cost no time."""
+    if plan.route is Route.PACKED:
+        _run_packed(context, plan, controls, of_params)
+    elif plan.route is Route.OPAQUE:
+        _call_opaque_op(plan, controls, of_params)
+    elif plan.batches:
+        _run_batches(context, plan, controls)
+        reports.write(of_params, plan.batches)
+
+
+def check(context: Context, plan: Plan) -> None:
+    """Raise what executing a plan would, but for what that would say of the gradients."""
+    if (call := plan.packed) is None:
+        batches.check(context, plan.batches, {})
+        return
+    with _naming_the_group(context, {}, with_grads=False), below_inplace_or_view():
+        torch.ops.deepspeed._check_packed_step.default(*call[:2], *call[3:])
 
 
 def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) -> Controls:
@@ -49,8 +67,7 @@ def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: No
     return {**scaling, "grad_norm": norm, "max_grad_norm": float(limit)}
 
 
-def run_batches(context: Context, plan: Plan, controls: Controls) -> None:
-    """Its time does not depend on the parameters outside the plan."""
+def _run_batches(context: Context, plan: Plan, controls: Controls) -> None:
     store = context.store
     with store.stepping():
         if store.offloads:  # the host waits here, once for all batches
@@ -59,26 +76,28 @@ def run_batches(context: Context, plan: Plan, controls: Controls) -> None:
                 batch.inputs = scalars_on(HOST, batch.inputs)
         # An op checks its own batch, but only when earlier ones have moved, and never sees the
         # state of a store that takes it in parts.
-        op_comes_first = len(plan.tasks[0].stages) == 1 and not store.on_host
+        op_comes_first = plan.phases[0].stages is WHOLE_OP and not store.on_host
         is_checked = op_comes_first and plan.batches[0].is_native()
         batches.check(context, plan.batches, controls, first=1 if is_checked else 0)
-        if store.on_host and context.adopt_state(p for each in plan.batches for p in each.owners):
+        if store.on_host and context.adopt_state(
+            p for each in plan.batches for p in each.whole_params
+        ):
             batches.attach_state(context, plan.batches)
-        run_tasks(Step(store, controls), plan.tasks)
+        run_phases(Step(store, controls), plan.phases)
 
 
-def run_tasks(step: Step, tasks: Sequence[Task]) -> None:
-    for task in tasks:
-        rounds = task.batches[0].rule.rounds if len(task.stages) > 1 else None
+def run_phases(step: Step, phases: Sequence[Phase]) -> None:
+    for phase in phases:
+        rounds = phase.batches[0].rule.rounds if len(phase.stages) > 1 else None
         if rounds is None:
-            for stage in task.stages:
-                stage.run(step, task.batches)
+            for stage in phase.stages:
+                stage.run(step, phase.batches)
             continue
         # A store on the host knows by itself whether a step has begun.
-        counts = [] if step.store.on_host else [n for batch in task.batches for n in batch.steps]
+        counts = [] if step.store.on_host else [n for batch in phase.batches for n in batch.steps]
         with unfinished.marking_on_failure(counts):
-            for some in rounds(task.batches):
-                for stage in task.stages:
+            for some in rounds(phase.batches):
+                for stage in phase.stages:
                     stage.run(step, some)
 
 
@@ -90,40 +109,39 @@ def _packed_grad_norm(call: PackedCall, grad_scale: torch.Tensor | None) -> torc
     return ops.grad_norm.default(call.grads, grad_scale=scale)
 
 
-def _run_packed(context: Context, plan: Plan, controls: Controls) -> None:
-    call, op, old = (
-        plan.packed,
-        torch.ops.deepspeed._packed_step_.default,
-        context.reports.of_params,
-    )
+def _run_packed(context: Context, plan: Plan, controls: Controls, old: torch.Tensor | None) -> None:
+    call, op = plan.packed, torch.ops.deepspeed._packed_step_.default
     assert call is not None
     device = call.params[0].device
-    # Apart from the old ones, so that a refusal leaves the last step's reports.
+    # Apart from the old reports, so that a refusal leaves those.
     new = None if old is None else torch.full_like(old, reports.NOT_STEPPED, device=device)
     if torch.compiler.is_compiling():
         op(*call, new, **scalars_on(device, controls))
     else:
         torch.autograd.graph.increment_version(call.params + call.packs)
-        try:
-            with below_inplace_or_view():
-                op(*call, new, **scalars_on(device, controls))
-        except ValueError:
-            _raise_with_the_groups_name(context, controls)
-            raise
+        with _naming_the_group(context, controls), below_inplace_or_view():
+            op(*call, new, **scalars_on(device, controls))
     if old is not None and new is not None:
         old.copy_(new)
 
 
-def _raise_with_the_groups_name(context: Context, controls: Controls) -> None:
-    """The packed op has refused and changed nothing, but it counts parameters across groups."""
+@contextlib.contextmanager
+def _naming_the_group(context: Context, controls: Controls, with_grads: bool = True) -> Any:
+    """A packed op counts parameters across groups. If it refuses, the batches' checks say why."""
     try:
-        context.check_groups()
-        firsts = options.first_numbers(context.groups)
-        found = batches.collect(context, context.with_gradients(), firsts)
-        batches.attach_state(context, found)
-        batches.check(context, found, controls)
-    except ValueError as error:
-        raise error from None
+        yield
+    except ValueError as refusal:
+        chosen = context.with_gradients() if with_grads else context.trained()
+        try:
+            context.check_groups()
+            found = batches.collect(
+                context, chosen, options.first_numbers(context.groups), with_grads
+            )
+            batches.attach_state(context, found)
+            batches.check(context, found, controls)
+        except ValueError as error:
+            raise error from None
+        raise ValueError(f"{context.name}: {str(refusal).partition(': ')[2]}") from None
 
 
 def _call_opaque_op(plan: Plan, controls: Controls, of_params: torch.Tensor | None) -> None:

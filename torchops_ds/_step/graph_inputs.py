@@ -117,10 +117,13 @@ class ComputedCall(_C.Computed):
             return self._call_for_any_set() if self._serves_any_set else call
 
     def _call_for_any_set(self) -> PackedCall | str:
-        call, room = self._packer.find(everyone=True), len(self._idle_packs) or _FEWEST_PACKS
+        call, room = (
+            self._packer.find(_C.Gradients.MAY_LACK),
+            len(self._idle_packs) or _FEWEST_PACKS,
+        )
         if not isinstance(call, str) and len(call.packs) > room:
             self._context.tidy(merge=True)
-            call = self._packer.find(everyone=True)
+            call = self._packer.find(_C.Gradients.MAY_LACK)
         if isinstance(call, str):
             return call
         while room < len(call.packs):

@@ -14,8 +14,8 @@ from .._rules.muon.iteration import Iteration
 from .._rules.muon.stages import FIRST_PASS, MUON
 from .._stores.memory import Store
 from .._torch.dispatcher import below_inplace_or_view
-from .execute import run_tasks
-from .plan import Task
+from .execute import run_phases
+from .plan import Phase
 
 NAME = "fused_muon_"
 _KEYWORDS = (
@@ -64,7 +64,7 @@ def _checked(*arguments: Any, **options: Any) -> tuple[Batch, Controls]:
         each = iter(masters)
         batch.low_bits = [next(each) if p.dtype in NARROW_DTYPES else None for p in params]
     has_extra_bits = not all(master.is_floating_point() for master in masters or [])
-    batch.is_encoded = bool(scales) or has_extra_bits or stochastic is not None
+    batch.needs_private_op = bool(scales) or has_extra_bits or stochastic is not None
     batch.stochastic = stochastic is not False
     return batch, controls
 
@@ -74,7 +74,7 @@ def kernel(*arguments: Tensor, **options: Any) -> None:
     batch, controls = _checked(*arguments, **options)
     unfinished.expect_none(NAME, batch.steps)
     with deferred_interrupt(), refusing_as(NAME):
-        run_tasks(kernels.Step(Store(), controls), [Task(MUON.stages, [batch])])
+        run_phases(kernels.Step(Store(), controls), [Phase(MUON.stages, [batch])])
 
 
 def fake(*arguments: Tensor, **options: Any) -> None:

@@ -11,7 +11,7 @@ import torch
 from .._call import expect_same_shapes
 from .._rules import options
 from ..swap._checks import check_token
-from . import batches, execute, reports
+from . import batches, execute
 from .plan import plan_batches, tokens
 
 SCHEMA = (
@@ -42,14 +42,14 @@ def _opaque_step_(
         firsts = options.first_numbers(context.groups)
         found = batches.collect(context, chosen, firsts, with_grads=False)
         for batch in found:  # the graph's tensors count, which may be newer than the groups'
-            batch.params = [next(each_param) for _ in batch.owners]
-            batch.grads = [next(each_grad) for _ in batch.owners]
+            batch.params = [next(each_param) for _ in batch.whole_params]
+            batch.grads = [next(each_grad) for _ in batch.whole_params]
             for name, value in batch.inputs.items():
                 batch.inputs[name] = next(each_scalar) if torch.is_tensor(value) else value
         batches.attach_state(context, found)
         context.tidy()
-        execute.run_batches(context, plan_batches(context, found, "a graph's one op"), controls)
-    reports.write(of_params, found)
+        plan = plan_batches(context, found, "a graph's one op")
+        execute.execute(context, plan, controls, of_params)
 
 
 def fake(token: Any, members: Any, params: Any, grads: Any, *others: Any, **controls: Any) -> None:

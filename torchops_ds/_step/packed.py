@@ -17,6 +17,14 @@ _FORMAT_OPTIONS = (*precision.OPTIONS, "rounding_seed")
 _IMMUTABLE = (type(None), bool, int, str, torch.dtype)
 
 
+Selection = list[tuple[int, int, list[int]]]
+"""Some groups in rising order: each one's number, that of its first parameter, and some indices."""
+
+
+def chosen_in(some: Selection) -> list[tuple[int, list[int]]]:
+    return [(number, indices) for number, _, indices in some]
+
+
 class PackedCall(NamedTuple):
     """The leading arguments of `_packed_step_`."""
 
@@ -56,13 +64,16 @@ class Packer:
         self._gatherers: dict[str, _C.Gatherer] = {}
         self._native: dict[tuple[str, torch.device], bool] = {}
 
-    def find(self, everyone: bool = False) -> PackedCall | str:
-        """The call, or else why there is none. It makes the state that is missing.
+    def find(
+        self, gradients: _C.Gradients = _C.Gradients.NEEDED, some: Selection | None = None
+    ) -> PackedCall | str:
+        """The call for all parameters or for `some`, or else why there is none.
 
-        `everyone` keeps the parameters without a gradient in the call.
+        It makes the state that is missing.
         """
         context = self._context
         groups, rules = context.groups, context.rules
+        groups = groups if some is None else [groups[number] for number, _, _ in some]
         rule = rules.rule_of_group(groups[0])
         if context.store.on_host:
             return "the state is on the host"
@@ -70,9 +81,9 @@ class Packer:
             return "no one kernel serves every parameter"
         if len(rules.rules) > 1 and any([rules.rule_of_group(each) is not rule for each in groups]):
             return "the groups have different rules"
-        if (found := self._gather(rule, everyone)) is None:
-            context.create_state(context.with_gradients())
-            found = self._gather(rule, everyone)
+        if (found := self._gather(rule, gradients, some)) is None:
+            context.create_state(context.with_gradients() if some is None else chosen_in(some))
+            found = self._gather(rule, gradients, some)
         if not isinstance(found, tuple):
             return found or "a state is incomplete"
         params, grads, packs, *tables, scalars = found
@@ -81,15 +92,14 @@ class Packer:
         layout, settings = (torch.frombuffer(table, dtype=torch.uint8) for table in tables)
         return PackedCall(rule.kernel.number, params, grads, packs, layout, settings, scalars)
 
-    def _gather(self, rule: Rule, everyone: bool) -> tuple[Any, ...] | str | None:
+    def _gather(self, rule: Rule, gradients: _C.Gradients, some: Selection | None) -> Any:
         context = self._context
-        context.tidy()
+        if some is None:  # else the time would depend on the other parameters
+            context.tidy()
         if rule.name not in self._gatherers:
             self._gatherers[rule.name] = _C.Gatherer(rule.kernel.number, _FORMAT_OPTIONS)
-        gather = self._gatherers[rule.name].gather
-        return gather(
-            context.groups, context.state, context.store.packs(), self._describe, everyone
-        )
+        dicts = context.groups, context.state, context.store.packs()
+        return self._gatherers[rule.name].gather(*dicts, self._describe, some, gradients)
 
     def _describe(self, group: Group, first_number: int) -> GroupFormat | None:
         """gather.cpp keeps the answer for as long as the group has the same objects."""

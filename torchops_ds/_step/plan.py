@@ -1,4 +1,4 @@
-"""Decides how a step will run. This is the only place that does.
+"""Decides how a step will run.
 
 Planning makes the state that is missing, as a plan names its tensors. It changes no weight.
 """
@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from .. import _C
 from .._rules import options
 from .._rules.batch import Batch, by_place
 from .._rules.kernels import WHOLE_OP
@@ -21,7 +22,9 @@ from ..swap._tokens import Tokens
 from .batches import attach_state, collect
 from .context import Context
 from .graph_inputs import ComputedCall, ComputedSeeds
-from .packed import PackedCall, Packer
+from .packed import PackedCall, Packer, Selection, chosen_in
+
+_WATCHED = "a tracer or a mode must see the public ops"
 
 
 class Route(enum.Enum):
@@ -32,7 +35,7 @@ class Route(enum.Enum):
     OPAQUE = "a graph gets the one op `_opaque_step_`, whose kernel then goes by batches"
 
 
-class Task(NamedTuple):
+class Phase(NamedTuple):
     """Batches that take the same stages together."""
 
     stages: tuple[Stage, ...]
@@ -44,7 +47,7 @@ class Plan(NamedTuple):
     reason: str
     """Why no faster route will do."""
     batches: list[Batch]
-    tasks: list[Task]
+    phases: list[Phase]
     """With the route BATCHES, these have all the batches, in the order in which they will run."""
     packed: PackedCall | None = None
     token: torch.Tensor | None = None
@@ -75,7 +78,7 @@ class Planner:
             return self._plan_for_a_graph()
         context, is_watched = self._context, is_intercepted()
         context.begin_step()
-        found = "a tracer or a mode must see the public ops" if is_watched else self._packer.find()
+        found = _WATCHED if is_watched else self._packer.find()
         if not isinstance(found, str):
             return Plan(Route.PACKED, "", [], [], found)
         context.check_groups()
@@ -84,6 +87,23 @@ class Planner:
             return Plan(Route.OPAQUE, hidden, batches, [], token=self.token)
         attach_state(context, batches)
         context.tidy()
+        return plan_batches(context, batches, found)
+
+    def plan_some(self, some: Selection, with_grads: bool = True) -> Plan:
+        """The plan for a few parameters, in a step that has begun. Its time depends on them alone.
+
+        Without gradients, it is a plan that can only be checked.
+        """
+        context, gradients = (
+            self._context,
+            _C.Gradients.NEEDED if with_grads else _C.Gradients.IGNORED,
+        )
+        found = _WATCHED if is_intercepted() else self._packer.find(gradients, some)
+        if not isinstance(found, str):
+            return Plan(Route.PACKED, "", [], [], found)
+        firsts = {number: first for number, first, _ in some}
+        batches = collect(context, chosen_in(some), firsts, with_grads)
+        attach_state(context, batches)
         return plan_batches(context, batches, found)
 
     def _plan_for_a_graph(self) -> Plan:
@@ -120,11 +140,15 @@ class Planner:
 def plan_batches(context: Context, batches: list[Batch], reason: str) -> Plan:
     """The plan for batches that have their state."""
     whole = [batch for batch in batches if not _needs_stages(context, batch)]
-    staged, tasks = [batch for batch in batches if _needs_stages(context, batch)], []
+    staged, phases = [batch for batch in batches if _needs_stages(context, batch)], []
     for rule in context.rules.rules if staged else ():
         alike = [batch for batch in staged if batch.rule.name == rule.name]
-        tasks += [Task(rule.stages, here) for _, here in by_place([b.place for b in alike], alike)]
-    return Plan(Route.BATCHES, reason, batches, [*tasks, Task(WHOLE_OP, whole)] if whole else tasks)
+        phases += [
+            Phase(rule.stages, here) for _, here in by_place([b.place for b in alike], alike)
+        ]
+    return Plan(
+        Route.BATCHES, reason, batches, [*phases, Phase(WHOLE_OP, whole)] if whole else phases
+    )
 
 
 def _needs_stages(context: Context, batch: Batch) -> bool:

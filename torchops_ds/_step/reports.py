@@ -54,12 +54,11 @@ class Reports:
         return [value for value in values if value != NOT_STEPPED]
 
 
-def write(of_params: torch.Tensor | None, batches: Sequence[Batch], anew: bool = True) -> None:
+def write(of_params: torch.Tensor | None, batches: Sequence[Batch]) -> None:
     """Copy what the batches' last stages have left into `of_params`."""
     if of_params is None:
         return
-    if anew:
-        of_params.fill_(NOT_STEPPED)
+    of_params.fill_(NOT_STEPPED)
     for batch in batches:
         # Slice by slice: an index tensor would have to be sent to the device in every step.
         numbers, start = batch.numbers, 0

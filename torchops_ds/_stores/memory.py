@@ -51,7 +51,7 @@ class Pack:
         self.address, self.size, self.used = storage.data_ptr(), storage.nbytes(), 0
 
 
-class Place(NamedTuple):
+class Location(NamedTuple):
     pack: Any
     offset: int
 
@@ -77,7 +77,7 @@ class Store:
     alignment = 64
 
     def __init__(self) -> None:
-        self._places: weakref.WeakKeyDictionary[Any, Place] = weakref.WeakKeyDictionary()
+        self._places: weakref.WeakKeyDictionary[Any, Location] = weakref.WeakKeyDictionary()
         self._places_when_tidy = self._places_since = 0
         self._buffers: dict[int, torch.Tensor] = {}
         self._counted = torch.empty(0, device="cpu")
@@ -110,7 +110,7 @@ class Store:
     def has_storage_of(self, tensor: torch.Tensor) -> bool:
         return tensor.untyped_storage() in self._places
 
-    def locate(self, tensor: torch.Tensor) -> Place | None:
+    def locate(self, tensor: torch.Tensor) -> Location | None:
         """Where an array of this store lies. None for any other tensor."""
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
             return None
@@ -187,7 +187,7 @@ class Store:
         storage: Any = whole[pack.used : pack.used + need.nbytes]
         if whole.device.type == "cuda":
             share_as_part_of(storage, whole, pack.used)
-        self._places[storage] = Place(pack, pack.used)
+        self._places[storage] = Location(pack, pack.used)
         self._places_since += 1
         pack.used += self._room(need.nbytes)
         view = torch.empty(0, dtype=need.dtype, device=whole.device)

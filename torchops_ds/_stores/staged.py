@@ -11,6 +11,7 @@ from .._interrupts import deferred_interrupt
 from .._tensors import lasting_tensors
 from .memory import Store
 from .task import Task, Work
+from .threads import host_threads
 
 Rows = list[list[torch.Tensor]]
 """For each task, the results of its runs so far."""
@@ -31,7 +32,8 @@ class StagedStore(Store):
     def stepping(self) -> Iterator[None]:
         """If the block fails once a task has begun, only a checkpoint helps."""
         self.expect_whole()
-        with deferred_interrupt(), lasting_tensors():  # the buffers outlast the step
+        threads = host_threads() if self.offloads else contextlib.nullcontext()
+        with deferred_interrupt(), threads, lasting_tensors():  # the buffers outlast the step
             yield
             self._spoiled = False
 

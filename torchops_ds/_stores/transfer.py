@@ -25,7 +25,7 @@ Copy = tuple[torch.Tensor, torch.Tensor]
 """A destination and its source."""
 
 
-class _SideStreams:
+class SideStreams:
     """One for each direction. A device that lacks them, or pinned memory, gets blocking copies."""
 
     def __init__(self, device: torch.device) -> None:
@@ -75,15 +75,22 @@ def _is_away(parts: Sequence[Part]) -> bool:
     return not parts[0].tensors[0].is_cpu
 
 
-def _room(tensors: Iterable[torch.Tensor]) -> int:
-    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
+def _travelling(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+    """An offloaded gradient is on the host already."""
+    return [tensor for tensor in tensors if tensor.device == tensors[0].device]
+
+
+def _room(tensors: Sequence[torch.Tensor]) -> int:
+    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in _travelling(tensors))
 
 
 def _pieces(task: Task, part: Part, most_bytes: int) -> Iterator[Part]:
     tensors, arrays = part.tensors, part.arrays
     most, count = tensors[0].numel(), len(tensors)
     if not stays_whole(task, tensors):
-        most = most_bytes // sum(tensor.itemsize for tensor in tensors) // task.block * task.block
+        most = (
+            most_bytes // sum(x.itemsize for x in _travelling(tensors)) // task.block * task.block
+        )
     position, end = part.position, part.position + tensors[0].numel()
     for run in cut_into_runs([*tensors, *arrays], ordered_like(task, tensors, arrays), most):
         following = position + run[0].numel()
@@ -114,7 +121,7 @@ class HostTransfer:
         # Torch rounds pinned memory up to a power of two.
         self._buffer_bytes = 1 << (budget // _BUFFERS).bit_length() - 1
         self._buffers: collections.deque[_Buffer] = collections.deque()
-        self._streams: dict[torch.device, _SideStreams] = {}
+        self._streams: dict[torch.device, SideStreams] = {}
 
     def on_host(self, tasks: Sequence[Task], work: Sequence[Work]) -> Generator[Work, None, None]:
         """The same work, with its tensors on the host. Each weight goes back afterwards.
@@ -129,7 +136,7 @@ class HostTransfer:
         with contextlib.ExitStack() as endings:
             for device in {parts[0].tensors[0].device for _, parts in away}:
                 if device not in self._streams:
-                    self._streams[device] = _SideStreams(device)
+                    self._streams[device] = SideStreams(device)
                 self._streams[device].begin()
                 endings.callback(self._streams[device].end)
             for number, parts in away:
@@ -156,11 +163,14 @@ class HostTransfer:
         for part in parts:
             on_host, strides = [], dense_strides(part.tensors[0])
             for tensor in part.tensors:
+                if tensor.device != part.tensors[0].device:
+                    on_host.append(tensor)
+                    continue
                 raw = buffer.bytes[start : start + tensor.nbytes]
                 on_host.append(raw.view(tensor.dtype).as_strided(tensor.shape, strides))
+                copies.append((on_host[-1], tensor))
                 start += _room([tensor])
             staged.append(part._replace(tensors=on_host))
-            copies += zip(on_host, part.tensors, strict=True)
             weights.append((part.tensors[0], on_host[0]))
         return _Load(number, staged, buffer, _start(down, copies), up, weights)
 

@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from .memory import Place
+from .memory import Location
 from .state_file import StateFile
 from .task import cut_into_runs
 
@@ -22,7 +22,7 @@ class Job(NamedTuple):
     tensors: Sequence[torch.Tensor]
     """They are cut along with the arrays, which lie in the memory order of `like`."""
     like: torch.Tensor
-    arrays: Sequence[tuple[Place, torch.dtype]]
+    arrays: Sequence[tuple[Location, torch.dtype]]
     whole: bool = False
 
     def nbytes(self, numel: int) -> int:

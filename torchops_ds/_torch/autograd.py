@@ -2,6 +2,7 @@
 
 import functools
 import sys
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -23,9 +24,35 @@ def _node_types() -> tuple[Any, Any]:
 
 
 def saved_factors(nodes: Any) -> list[Any]:
-    """What each product has saved of its second operand. No unpack hook runs."""
+    """What each product has saved of its second operand, also within `save_on_cpu`'s pair."""
     product = _node_types()[0]
-    return [node._raw_saved_other.data for node in nodes if type(node) is product]
+    saved = (node._raw_saved_other.data for node in nodes if type(node) is product)
+    return [each for value in saved for each in (value if type(value) is tuple else [value])]
+
+
+@functools.cache
+def _saved_names(kind: type) -> list[str]:
+    return [name for name in dir(kind) if name.startswith("_raw_saved_")]
+
+
+def saved_values(nodes: Any) -> Iterator[tuple[Any, Any]]:
+    """Each node with each tensor that it has saved, or with what a pack hook made of that."""
+    if not _saved_names(_node_types()[0]):
+        raise AttributeError("torch's nodes have no attributes that start with _raw_saved_")
+    for node in nodes:
+        for name in _saved_names(type(node)):
+            try:
+                saved = getattr(node, name)
+            except RuntimeError:  # an earlier pass has freed it, and backward will say so
+                continue
+            for each in saved if type(saved) is tuple else (saved,):
+                if each is not None and (value := each.data) is not None:
+                    yield node, value
+
+
+def current_backward_pass() -> int:
+    """A number for the pass that this thread is running, or -1."""
+    return torch._C._current_graph_task_id()
 
 
 def sparse_lookups(nodes: Any) -> list[Any]:

@@ -1,4 +1,4 @@
-"""Looks up the call stack, for four parts of torch that tell an optimizer nothing.
+"""Looks up the call stack, for three parts of torch that tell an optimizer nothing.
 
 Each function says why there is no other way. They know their callers by public names alone.
 """
@@ -57,11 +57,6 @@ def options_of_set_state_dict() -> Any:
         if any(frame.f_code.co_name == setter.__name__ for setter in setters):
             return frame.f_locals["options"] or module.StateDictOptions()
     return None
-
-
-def is_within_torchs_clipping() -> bool:
-    """`clip_grad_norm_` passes over a gradient that is None as any other reader does."""
-    return any(_frames_beside(torch.nn.utils.clip_grad_norm_))
 
 
 def loss_scales() -> Iterator[torch.Tensor]:

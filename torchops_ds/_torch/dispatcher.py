@@ -59,3 +59,13 @@ def is_intercepted() -> bool:
 def unintercepted() -> Any:
     """A context in which ops run on real tensors, unseen by such modes."""
     return torch.utils._python_dispatch._disable_current_modes()
+
+
+def op_name(op: Any) -> str:
+    """Such as "aten::add_", for any of its overloads."""
+    return op._schema.name
+
+
+def map_tensors(kind: type, function: Any, values: Any) -> Any:
+    """The nested `values`, with `function` applied to each instance of `kind`."""
+    return torch.utils._pytree.tree_map_only(kind, function, values)

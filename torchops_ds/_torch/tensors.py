@@ -59,3 +59,9 @@ def is_flattened_by_fsdp1(param: torch.Tensor) -> bool:
     if not hasattr(fsdp, "FullyShardedDataParallel"):
         return False
     return isinstance(param, fsdp.FlatParameter) or fsdp._common_utils._is_fsdp_flattened(param)
+
+
+def empty_subclass(kind: type, like: torch.Tensor, dtype: torch.dtype, device: Any) -> Any:
+    """A tensor of that class with the layout of `like` and no memory. Its ops go to Python."""
+    layout = like.shape, like.stride(), like.storage_offset()
+    return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)  # type: ignore[arg-type]

@@ -35,7 +35,7 @@ class aio_handle(pin_handle):
     """Reads and writes tensors in parallel, in place if they are contiguous and on the CPU.
 
     An asynchronous call's buffer belongs to the handle until `wait()`. The settings are explained
-    in docs/swapping.md; `num_threads` is the older name of `intra_op_parallelism`.
+    in docs/reference/swap.md; `num_threads` is the older name of `intra_op_parallelism`.
     """
 
     def __init__(

@@ -1,4 +1,4 @@
-"""`torch.optim.Optimizer` classes whose step is one fused op for each parameter group."""
+"""`torch.optim.Optimizer` classes whose step is usually one fused op for all groups."""
 
 import sys
 

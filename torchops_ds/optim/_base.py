@@ -4,7 +4,6 @@ import contextlib
 import inspect
 import os
 import weakref
-from collections import defaultdict
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, TypeVar
@@ -17,11 +16,12 @@ from .._checkpoint import float32_weights, load, save
 from .._checkpoint.after_load import AfterLoad
 from .._checkpoint.versions import FORMAT_VERSION
 from .._checks import refuse, switch
+from .._gradients.offload import GradientOffload
 from .._rules import options, unfinished
 from .._rules.rule_sets import RuleSet
 from .._state import seeds
 from .._state.buffers import codecs_for
-from .._state.entries import arrays_in
+from .._state.entries import arrays_in, state_for
 from .._step.clipping import NormGroup
 from .._step.context import Context
 from .._step.execute import Norm, take_step
@@ -29,8 +29,9 @@ from .._step.in_backward import StepInBackward
 from .._step.plan import Link, Planner, tokens
 from .._stores.file import FileStore
 from .._stores.host import HostStore
-from .._stores.memory import Need
+from .._stores.memory import Need, Store
 from .._stores.stream import SMALLEST_BUDGET
+from .._stores.threads import host_threads
 from .._tensors import is_trained, lasting_tensors
 from .._torch import optimizers as protocols
 from .._torch.callers import enclosing_zero_redundancy_optimizer
@@ -56,13 +57,16 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         master_weights: keep and update a float32 copy of each 16-bit parameter.
         extra_weight_bits: 8 or 16 more bits beside each bfloat16 weight, in place of a master.
         stochastic_rounding: None and True round 16-bit weights and state at random, so that no
-            update is too small to count. False rounds them to nearest.
+            update is too small to count. False rounds them to nearest. True is refused where
+            masters or extra bits leave nothing to round.
         rounding_seed: chooses the random bits of all rounding. None takes one from the weights at
             the first step.
         keep_options: loading keeps the six options above, and converts the state.
         norm_group: a process group whose ranks step different parameters, as pipeline stages do.
             The clipping norm then spans them.
         cpu_offload: keep the state in the host's memory, and update it with the host's cores.
+        offload_gradients: with `cpu_offload`, move each gradient to the host as backward produces
+            it, and accumulate it there in float32. `.grad` holds a stand-in that acts like it.
         swap_dir: keep the state in a file there, with the same results to the bit. The folder is
             made if missing, and may be shared. The space is taken at once, and given back by
             `close()`, by leaving a `with` block, or at exit.
@@ -94,6 +98,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         keep_options: bool = False,
         norm_group: Any = None,
         cpu_offload: bool = False,
+        offload_gradients: bool = False,
         swap_dir: PathArgument | None = None,
         buffer_bytes: int = 128 << 20,
         fused: bool | None = None,
@@ -120,18 +125,26 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         budget = whole_number(name, "buffer_bytes", buffer_bytes, SMALLEST_BUDGET)
         folder = None if swap_dir is None else encoded_path(name, "swap_dir", swap_dir)
         offloads = switch(name, "cpu_offload", cpu_offload)
+        if switch(name, "offload_gradients", offload_gradients) and not offloads:
+            expected = (
+                "cpu_offload=True beside it (the host's cores update where the gradients are)"
+            )
+            refuse(name, "offload_gradients", expected, "cpu_offload=False")
         if fused is not None and not fused:
             setattr(self, protocols.SCALES_IN_STEP, False)
         self._keep_options = switch(name, "keep_options", keep_options)
         self._context.norm_group = NormGroup.find(name, norm_group)
         self._given_for_all.update(cpu_offload=cpu_offload, swap_dir=swap_dir, buffer_bytes=budget)
         self._given_for_all.update(keep_options=keep_options, norm_group=norm_group)
+        self._given_for_all.update(offload_gradients=offload_gradients)
         super().__init__(params, defaults)
         self._check_first_groups()
         if folder is not None:
             self._open_file(Path(os.fsdecode(folder)).absolute(), budget, offloads)
         elif offloads:
             self._offload(budget)
+        if offload_gradients:
+            self._offload_gradients()
 
     def __init_subclass__(cls) -> None:
         """Shows the options above in the signature of each class of ours that passes them on."""
@@ -147,7 +160,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
     def step(  # type: ignore[override]
         self, closure: Callable[[], Any] | None = None, *, grad_norm: Norm = None
     ) -> Any:
-        """Update every parameter that has a gradient. If it refuses anything, nothing changes.
+        """Update every parameter that has a gradient. If it refuses, no weight or moment changes.
 
         Args:
             closure: computes the gradients, as for torch's optimizers. Its result is returned.
@@ -165,11 +178,15 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         if closure is not None:
             with torch.enable_grad():
                 loss = closure()
+        context.belong_to(self)
         if context.is_in_backward:
             raise RuntimeError(
                 f"{context.name}.step: expected no call inside step_in_backward(), "
                 "which steps itself"
             )
+        if context.gradient_offload is not None:
+            self._step_with_host_gradients(grad_norm)
+            return loss
         with contextlib.nullcontext() if torch.compiler.is_compiling() else context.lock:
             take_step(context, self._planner.plan(), self._loss_scaling(), grad_norm)
         return loss
@@ -177,8 +194,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
     def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
         """A block in which a backward pass updates each parameter as its gradient arrives.
 
-        The gradients are freed as it goes. Leaving the block ends the step: the result is that of
-        `backward()`, `step()` and `zero_grad()`. It cannot clip, or take a GradScaler's loss.
+        The gradients are freed as it goes. Leaving the block ends the step, with the result of
+        `backward()` and `step()`. Reading or editing a `.grad` then raises, until `zero_grad()` or
+        the next pass. To clip, or to use a GradScaler, see `offload_gradients`.
 
         >>> p = torch.nn.Parameter(torch.ones(2))
         >>> with FusedSGD([p], lr=0.1).step_in_backward():
@@ -186,7 +204,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         >>> p.detach()
         tensor([0.9000, 0.9000])
         """
-        return StepInBackward(self, self._context)
+        return StepInBackward(self, self._context, self._planner)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients, as torch's optimizers do.
@@ -203,6 +221,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         if set_to_none is None:
             set_to_none = self.param_groups[0].get("set_grad_none", True)
         if not torch.compiler.is_compiling():
+            self._context.follow_gradients()
             super().zero_grad(set_to_none)
             return
         for group in self.param_groups:  # torch's method would break the graph
@@ -233,6 +252,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             self.param_groups.pop()
             raise
         self._context.reports.fit(self.param_groups)
+        self._context.follow_gradients()
 
     @property
     def last_grad_norm(self) -> torch.Tensor | None:
@@ -292,7 +312,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         copied, and converted to what the options call for.
 
         Args:
-            state_dict: of this class, or of torch's or DeepSpeed's for the same rule.
+            state_dict: of this class, of torch's or DeepSpeed's for the same rule, or of the
+                `AdamW8bit` of bitsandbytes or torchao.
 
         >>> p = torch.ones(2)
         >>> optimizer = FusedAdamW([p])
@@ -307,6 +328,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         for hook in before:
             saved = changed if (changed := hook(self, saved)) is not None else saved
         with self._context.lock, lasting_tensors():
+            self._context.belong_to(self)
             self._load(saved)
         for hook in after:
             hook(self)
@@ -338,11 +360,13 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             for param, value in values.items():
                 float32_weights.set_weight(param, self.state.get(param, {}), value)
 
-    def fp32_state_dict(self, model: torch.nn.Module) -> dict[str, Any]:
+    def fp32_state_dict(self, model: torch.nn.Module, *, on_cpu: bool = False) -> dict[str, Any]:
         """The model's `state_dict` in float32, with the masters or extra bits in its weights.
 
         Args:
             model: the model whose parameters this optimizer has.
+            on_cpu: give whole tensors on the CPU, which takes little of the device's memory. For a
+                sharded model, all ranks must then call this.
 
         >>> model = torch.nn.Linear(2, 2).bfloat16()
         >>> FusedAdamW(model.parameters()).fp32_state_dict(model)["weight"].dtype
@@ -352,7 +376,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         with context.lock, torch.no_grad():
             self._settle()
             return float32_weights.float32_entries(
-                owner, model, context.groups_by_param(), self.state
+                owner, model, context.groups_by_param(), self.state, on_cpu
             )
 
     def close(self) -> None:
@@ -362,6 +386,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
 
         >>> FusedAdamW([torch.ones(2)], cpu_offload=True).close()
         """
+        if self._context.gradient_offload is not None:
+            self._context.gradient_offload.close()
         if self._close_file is None:
             self._context.store.close()
         else:
@@ -385,10 +411,14 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             settings["swap"] = store.directory, store.budget, store.offloads
         elif store.offloads:
             settings["offload"] = store.budget
+        if self._context.gradient_offload is not None:
+            settings["offload_gradients"] = True
+        if store.on_host:  # a pickle names no class of ours but the optimizer's
+            settings["state"] = state_for(Store(), self.state)
         return {**super().__getstate__(), **settings}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ours = ("swap", "offload", "skipped", "_norm_group", _MEANS_FALSE)
+        ours = ("swap", "offload", "offload_gradients", "skipped", "_norm_group", _MEANS_FALSE)
         super().__setstate__({key: value for key, value in state.items() if key not in ours})
         if "_context" not in vars(self):  # a copy; loading comes here too
             self._begin(state.get("skipped", 0))
@@ -399,17 +429,26 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             self._open_file(*state["swap"])
         elif "offload" in state:
             self._offload(state["offload"])
+        if "offload_gradients" in state:
+            self._offload_gradients()
         self._context.reports.fit(self.param_groups)
+        self._context.note_matrices(self.param_groups)
 
     def _begin(self, skipped: int) -> None:
         self._context = Context(self, self._rule_set(), skipped)
         self._planner = Planner(self._context)
         self._given_for_all: dict[str, Any] = {}
 
+    @never_traced  # no graph can take the stand-ins
+    def _step_with_host_gradients(self, grad_norm: Norm) -> None:
+        with self._context.lock, host_threads():
+            take_step(self._context, self._planner.plan(), self._loss_scaling(), grad_norm)
+
     def _loss_scaling(self) -> dict[str, torch.Tensor]:
         """What a GradScaler has set for this step. Its flag is the int 0 if it saw no gradient."""
         given = {name: getattr(self, name, None) for name in protocols.SCALER_ATTRIBUTES}
-        return {name: value for name, value in given.items() if isinstance(value, torch.Tensor)}
+        is_absent = {name: x is None or (type(x) is int and x == 0) for name, x in given.items()}
+        return {name: value for name, value in given.items() if not is_absent[name]}
 
     def _normalized(self, group: Group) -> Group:
         return options.normalized(group, [*self.defaults, "betas", "extra_weight_bits"])
@@ -420,6 +459,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         options.take_out_those_of_the_whole(name, group, self._given_for_all)
         options.check_group(name, self._context.rules, group, group["params"])
         options.check_one_clipping_norm(name, self.param_groups)
+        self._context.note_matrices([group])
 
     def _check_first_groups(self) -> None:
         """Judge what can be judged only when the constructor has added all its groups."""
@@ -427,12 +467,18 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
     def _settle(self) -> None:
         """Make the state fit to be read, or raise."""
         with self._context.lock:
+            self._context.belong_to(self)
             self._context.expect_whole()
             self._context.settle_state()
 
     def _offload(self, budget: int) -> None:
         self._context.store = HostStore(self._context.name, budget)
+        self.state = state_for(self._context.store, self.state)
         self._context.adopt_state(self._context.groups_by_param())
+
+    def _offload_gradients(self) -> None:
+        self._context.gradient_offload = GradientOffload(self._context.store.budget)
+        self._context.follow_gradients()
 
     @lasting_tensors()
     def _open_file(self, directory: Path, budget: int, offloads: bool = False) -> None:
@@ -440,6 +486,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context.store = FileStore(context.name, directory, budget, offloads)
         self._planner.token, close = tokens.issue(Link(weakref.proxy(context), context.store.close))
         self._close_file = weakref.finalize(self, close)
+        self.state = state_for(context.store, self.state)
         needs = [
             Need(_shards.local(param), codec.arrays[0].dtype)
             for param, group in context.groups_by_param().items()
@@ -469,7 +516,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         store = context.store.for_load(arrays_in(checkpoint.states.values()), self.state)
         restored = load.restore(checkpoint, context.rules, store, self.state)
         after_load = AfterLoad(checkpoint.states, restored)
-        state = defaultdict(dict, {**checkpoint.others, **restored})
+        state = state_for(store, {**checkpoint.others, **restored})
         # In one assignment, so that Ctrl-C leaves the old state or the new.
         self.__setstate__({"state": state, "param_groups": checkpoint.groups})
         context.store, context.after_load = store, after_load
@@ -477,3 +524,4 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context.copied_scales.note_a_load()
         unfinished.forget(context.step_counts())  # a distributed checkpoint is read into them
         context.tidy()
+        context.follow_gradients()  # a framework may have swapped the parameters

@@ -7,7 +7,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._checks import refuse, shape_text, switch
 from .._rules.muon.roles import groups_of
-from .._rules.muon.rule_set import MuonRules, dimensions, has_matrix, wants_muon
+from .._rules.muon.rule_set import MuonRules, dimensions, wants_muon
 from .._rules.muon.stages import MUON
 from .._values import Group, Scalar
 from ._base import FusedOptimizer
@@ -102,7 +102,6 @@ class FusedMuon(FusedOptimizer):
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
         vars(self).setdefault("_names", {})
-        self._note_matrices(self.param_groups)
         self._hide_betas()
 
     def _describe(self, number: int, group: Group, index: int) -> str:
@@ -143,11 +142,6 @@ class FusedMuon(FusedOptimizer):
         # It is what a group without the key does, and so checkpoints without the key still load.
         if group.get("matrices") == "flattened":
             del group["matrices"]
-        self._note_matrices([group])
-
-    def _note_matrices(self, groups: list[Group]) -> None:
-        rules: Any = self._context.rules
-        rules.had_matrices |= any(wants_muon(group) and has_matrix(group) for group in groups)
 
     def _check_first_groups(self) -> None:
         self._may_be_mixed = vars(self).pop("_was_told")

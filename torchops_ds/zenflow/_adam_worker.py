@@ -212,7 +212,9 @@ class AdamWorker(FusedAdam):
         found = batches.collect(
             context, context.with_gradients(), options.first_numbers(context.groups)
         )
-        chosen = {n: p for batch in found for n, p in zip(batch.numbers, batch.owners, strict=True)}
+        chosen = {
+            n: p for batch in found for n, p in zip(batch.numbers, batch.whole_params, strict=True)
+        }
         _expect_plain(chosen)
         batches.attach_state(context, found)
         batches.check(context, found, {})

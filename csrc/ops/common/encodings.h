@@ -1,5 +1,6 @@
 // State in 8 bits, and weights with extra bits. Checkpoints hold both, so this is frozen:
-// docs/reference/formats.md has the promise, and torchops_ds/portable/encodings.py the same functions.
+// docs/reference/formats.md has the promise, and torchops_ds/portable/encodings.py the same
+// functions.
 //
 // Note [Codes]
 // A value is first rounded to 3 bits of mantissa, by itself, which makes it a bfloat16 whose last 4

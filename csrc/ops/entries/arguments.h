@@ -32,7 +32,7 @@ enum Meaning : int {
   kStates,
   kScalars,
   kNumbers,
-  kHostState,  // states, counts and masters may be on the CPU, wherever the parameters are
+  kHostState,  // all else may be on the CPU, wherever the parameters are
   kPacks,
   kLayout,
   kSettings,

@@ -94,7 +94,7 @@ void Call::add_floating(const Operand& found, bool written, bool or_cpu) {
 }
 
 void Call::add_companion(const View& lead, const Operand& found, Role role) {
-  add_floating(found, role != kGrad, role != kGrad && host_state_);
+  add_floating(found, role != kGrad, host_state_);
   const ArgumentName name = found.view.argument;
   const bool wide = lead.dtype == DType::kFloat64;
   if ((found.view.dtype == DType::kFloat64) != wide) {

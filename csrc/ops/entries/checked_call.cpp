@@ -27,7 +27,7 @@ const Op& op_that_is_meant(const Op& called, const Arguments& arguments) {
 // Gives the arguments of _list_step_ and _check_step_ the places and names that they have in the
 // rule's own op.
 const Arguments& as_for_its_rule(const Op& op, Arguments& arguments) {
-  if (op.action == Action::kPackedStep || !(arguments[kScalars] || arguments[kStates])) {
+  if (arguments[kLayout] || !(arguments[kScalars] || arguments[kStates])) {
     return arguments;
   }
   const char* name = op.name.c_str();
@@ -116,7 +116,7 @@ CheckedCall::CheckedCall(const Op& called, Arguments& arguments, TensorSource& s
       call(arguments[kRuleNumber] ? "step" : op.name.c_str(), as_for_its_rule(op, arguments),
            source) {
   StepInputs inputs{.rule = checked_rule(op, arguments)};
-  const bool packed = op.action == Action::kPackedStep;
+  const bool packed = bool(arguments[kSettings]);
   if (arguments[kLayout]) add_packed_members(call, arguments, inputs.rule);
   if (inputs.rule >= 0 && !packed) take_rule_inputs(op, arguments, call, inputs);
   take_controls(arguments, call, inputs);
@@ -125,7 +125,7 @@ CheckedCall::CheckedCall(const Op& called, Arguments& arguments, TensorSource& s
     for (const StepInputs& group : groups) expect_ordered(call.op(), group);
   }
   if (arguments[kSums]) sums = call.sums(arguments[kSums]);
-  if (packed) {
+  if (op.action == Action::kPackedStep) {
     const Declaration& declared = declaration(inputs.rule);
     if (!declared.op) refuse(call.op(), {"rule"}, "one with a list op", declared.name);
     if (arguments[kReports]) {

@@ -20,7 +20,7 @@ constexpr const char* kListStepSchema =
 
 // Refuses what _list_step_ would, and changes nothing. It claims to write `gate`, so that a
 // compiler keeps it, and runs it before whatever reads that. With `host_state`, all but the
-// parameters and gradients may be on the CPU.
+// parameters may be on the CPU.
 constexpr const char* kCheckSchema =
     "_check_step_(Tensor(z!) gate, int rule, Tensor[] params, Tensor[]? grads=None, "
     "Tensor[]? states=None, Tensor[]? steps=None, Tensor[]? scalars=None, *, "
@@ -34,6 +34,10 @@ constexpr const char* kPackedStepSchema =
     "Tensor layout, Tensor settings, Tensor[] scalars, Tensor(c!)? reports=None, *, "
     "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
     "float max_grad_norm=0.) -> ()";
+// Refuses what _packed_step_ would, but for its gradients.
+constexpr const char* kPackedCheckSchema =
+    "_check_packed_step(int rule, Tensor[] params, Tensor[] packs, Tensor layout, "
+    "Tensor settings, Tensor[] scalars) -> ()";
 constexpr const char* kPackedNormSchema =
     "_packed_grad_norm(Tensor[] grads, Tensor layout, *, Tensor? grad_scale=None) -> Tensor";
 
@@ -116,6 +120,7 @@ std::vector<Op> all_ops() {
   ops.emplace_back(kListStepSchema, -1, Action::kListStep);
   ops.emplace_back(kCheckSchema, -1, Action::kCheck);
   ops.emplace_back(kPackedStepSchema, -1, Action::kPackedStep);
+  ops.emplace_back(kPackedCheckSchema, -1, Action::kCheck);
   ops.emplace_back(kPackedNormSchema, -1, Action::kNorm);
   return ops;
 }

@@ -46,7 +46,7 @@ struct Op {
 const std::vector<Op>& optimizer_ops();
 const Op& op_named(const std::string& name);
 
-inline constexpr int kMaxOps = 3 * kRuleCount + 10;
+inline constexpr int kMaxOps = 3 * kRuleCount + 11;
 
 // "exp_avgs" for "exp_avg".
 const char* state_list_name(int rule, int state);

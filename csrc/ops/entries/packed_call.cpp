@@ -83,7 +83,9 @@ class Packs {
 
 void add_packed_members(Call& call, const Arguments& arguments, int rule) {
   const Table<PackedRow> layout(call, arguments[kLayout]);
-  if (const size_t count = arguments[kGrads].tensors.size(); layout.size != count) {
+  const Argument& grads = arguments[kGrads];
+  if (const size_t count = arguments[grads ? kGrads : kParams].tensors.size();
+      layout.size != count) {
     refuse(call.op(), {"layout"}, std::to_string(count) + " rows (like grads)",
            std::to_string(layout.size));
   }
@@ -103,7 +105,7 @@ void add_packed_members(Call& call, const Arguments& arguments, int rule) {
              std::to_string(row.group) + " and " + std::to_string(row.number));
     }
     last_number = row.number;
-    Member member{.grad = &(grad = call.describe(arguments[kGrads], i, false)),
+    Member member{.grad = grads ? &(grad = call.describe(grads, i, false)) : nullptr,
                   .number = row.number};
     if (rule >= 0) {
       member.group = row.group;

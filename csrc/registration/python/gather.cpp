@@ -274,6 +274,9 @@ struct GroupFormat {
   }
 };
 
+// What a call does about them. See _C.pyi.
+enum class Gradients { kNeeded, kMayLack, kIgnored };
+
 // One for each optimizer and rule. See _C.pyi.
 class Gatherer {
  public:
@@ -288,9 +291,9 @@ class Gatherer {
   }
 
   py::object gather(py::handle groups, py::handle states, const py::list& packs,
-                    py::handle describe, bool everyone) {
+                    py::handle describe, py::handle chosen, Gradients gradients) {
     try {
-      return walk(groups, states, packs, describe, everyone);
+      return walk(groups, states, packs, describe, chosen, gradients);
     } catch (const Unusual& unusual) {
       return py::str(unusual.reason);
     } catch (const LacksState&) {
@@ -304,9 +307,17 @@ class Gatherer {
     int position;  // within a pair, or -1
   };
 
+  // A group that takes part in the call.
+  struct Share {
+    py::object params, indices;  // lists; without `indices` it is all of them
+    const GroupFormat* format;
+  };
+
   struct Member {
     py::object param, grad, state;
-    int32_t group, number, index;
+    bool stepped;
+    int32_t share, number, index;
+    const GroupFormat* format;
     std::optional<Seen> seen;  // of the parameter
     const StateKeys* keys = nullptr;
     py::handle step, low_bits, arrays[kMaxStates], scales[kMaxStates];
@@ -319,22 +330,29 @@ class Gatherer {
     if (object && inspector_.is_plain(object)) prefetch_metadata(object.ptr() + 1);
   }
 
-  std::vector<Member> list_members(const std::vector<py::object>& lists, py::handle states,
-                                   bool everyone) const {
+  std::vector<Member> list_members(const std::vector<Share>& shares, py::handle states,
+                                   Gradients gradients) const {
     StateCursor cursor(states);
     std::vector<Member> members;
-    members.reserve(PyDict_Size(states.ptr()));
-    for (int32_t group = 0, number = 0; group < std::ssize(lists); ++group) {
-      PyObject* list = lists[group].ptr();
-      for (Py_ssize_t i = 0; i < PyList_GET_SIZE(list); ++i, ++number) {
+    for (int32_t at = 0; at < std::ssize(shares); ++at) {
+      const auto& [params, indices, format] = shares[at];
+      PyObject* list = params.ptr();
+      const Py_ssize_t count = PyList_GET_SIZE(indices ? indices.ptr() : list);
+      if (members.empty()) members.reserve(indices ? count : PyDict_Size(states.ptr()));
+      for (Py_ssize_t k = 0; k < count; ++k) {
+        const Py_ssize_t i = indices ? PyLong_AsSsize_t(PyList_GET_ITEM(indices.ptr(), k)) : k;
+        require(0 <= i && i < PyList_GET_SIZE(list), kOddGroup);
         if (i + 16 < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, i + 16));
         if (i + 8 < PyList_GET_SIZE(list)) prefetch_tensor(PyList_GET_ITEM(list, i + 8));
         auto param = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(list, i));
-        py::object state = cursor.pass(param), grad = param.attr(grad_);
-        if (grad.is_none() && !everyone) continue;
-        if (!grad.is_none() && !state) state = entry_of(states, param);
-        members.push_back({std::move(param), std::move(grad), std::move(state), group, number,
-                           static_cast<int32_t>(i)});
+        py::object state = cursor.pass(param), grad = py::none();
+        if (gradients != Gradients::kIgnored) grad = param.attr(grad_);
+        const bool stepped = gradients == Gradients::kIgnored || !grad.is_none();
+        if (!stepped && gradients == Gradients::kNeeded) continue;
+        if (stepped && !state) state = entry_of(states, param);
+        const auto index = static_cast<int32_t>(i);
+        members.push_back({std::move(param), std::move(grad), std::move(state), stepped, at,
+                           format->first_number + index, index, format});
       }
     }
     return members;
@@ -342,7 +360,7 @@ class Gatherer {
 
   void find_arrays(std::span<Member> members) const {
     for (const Member& member : members) {
-      if (member.grad.is_none()) continue;
+      if (!member.stepped) continue;
       require(inspector_.is_plain(member.param), kOddTensor);
       if (!member.state) throw LacksState{};
       require(PyDict_CheckExact(member.state.ptr()), kOddState);
@@ -350,7 +368,7 @@ class Gatherer {
       prefetch_tensor(member.param);
     }
     for (Member& member : members) {
-      if (member.grad.is_none()) continue;
+      if (!member.stepped) continue;
       const auto find = [&](py::handle name) {
         PyObject* array = PyDict_GetItem(member.state.ptr(), name.ptr());
         prefetch(array);
@@ -358,8 +376,7 @@ class Gatherer {
       };
       member.seen = inspector_.look(member.param);
       require(is_floating(member.seen->type()), kOddTensor);
-      const StateKeys& keys =
-          *(member.keys = &formats_[member.group].keys_for(member.seen->type()));
+      const StateKeys& keys = *(member.keys = &member.format->keys_for(member.seen->type()));
       member.step = find(step_);
       std::ranges::transform(keys.states, member.arrays, find);
       std::ranges::transform(keys.scales, member.scales, find);
@@ -372,20 +389,30 @@ class Gatherer {
   }
 
   py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
-                  py::handle describe, bool everyone) {
+                  py::handle describe, py::handle chosen, Gradients gradients) {
     require(PyList_CheckExact(groups.ptr()), kOddGroup);
     std::vector<PackedSettings> settings;
-    std::vector<py::object> lists;
+    std::vector<Share> shares;
     py::list scalars, params, grads;
     std::optional<double> max_grad_norm;
-    for (int32_t first_number = 0; const py::handle group : groups) {
+    formats_.resize(py::len(groups));
+    int32_t first_number = 0;
+    for (size_t at = 0, count = py::len(chosen.is_none() ? groups : chosen); at < count; ++at) {
+      size_t number_of_group = at;
+      py::object indices;
+      if (!chosen.is_none()) {
+        std::tie(number_of_group, first_number, indices) =
+            chosen[py::int_(at)].cast<std::tuple<size_t, int32_t, py::list>>();
+      }
+      const py::object group = py::reinterpret_borrow<py::list>(groups)[number_of_group];
       require(PyDict_CheckExact(group.ptr()), kOddGroup);
       settings.push_back(read_settings(group, scalars));
-      lists.push_back(option(group, params_));
-      require(PyList_CheckExact(lists.back().ptr()), kOddGroup);
-      const size_t count = PyList_GET_SIZE(lists.back().ptr());
-      refresh_format(lists.size() - 1, group, first_number, count, describe);
-      first_number += count;
+      const py::object members = option(group, params_);
+      require(PyList_CheckExact(members.ptr()), kOddGroup);
+      GroupFormat& format = formats_.at(number_of_group);
+      refresh_format(format, group, first_number, py::len(members), describe);
+      shares.push_back({members, indices, &format});
+      first_number += py::len(members);
       const py::object given = option(group, max_grad_norm_);
       const double limit = given.is_none() ? 0 : number(given, kBound);
       require(limit == max_grad_norm.value_or(limit), kOddGroup);
@@ -394,7 +421,7 @@ class Gatherer {
 
     PackFinder packs(inspector_, all_packs);
     SharingCheck sharing;
-    std::vector<Member> members = list_members(lists, states, everyone);
+    std::vector<Member> members = list_members(shares, states, gradients);
     std::vector<PackedRow> layout;
     layout.reserve(members.size());
     std::optional<DLDevice> device;
@@ -404,7 +431,7 @@ class Gatherer {
           std::span(members).subspan(first, std::min(kMembersAtOnce, members.size() - first));
       find_arrays(some);
       for (const Member& member : some) {
-        const bool stepped = !member.grad.is_none();
+        const bool stepped = member.stepped;
         const std::optional<Seen> seen = stepped ? member.seen : inspector_.try_look(member.param);
         if (!seen || !is_floating(seen->type())) continue;
         require(seen->device == device.value_or(seen->device), "parameters are on several devices");
@@ -413,11 +440,11 @@ class Gatherer {
         device = seen->device;
         PackedRow row{.number = member.number};
         if (stepped) {
-          require(inspector_.is_plain(member.grad), kOddTensor);
+          require(member.grad.is_none() || inspector_.is_plain(member.grad), kOddTensor);
           any_grad = true;
-          row.group = member.group;
+          row.group = member.share;
           place_state(row, *seen, member, packs);
-          if (lists.size() > 1) sharing.add(*seen, member.group);
+          if (shares.size() > 1) sharing.add(*seen, member.share);
         }
         params.append(member.param);
         grads.append(member.grad);
@@ -425,12 +452,14 @@ class Gatherer {
       }
     }
     require(any_grad, "no parameter has a gradient");
-    sharing.require_groups_apart();
     for (const py::handle scalar : scalars) {
-      const DLDevice where = inspector_.look(scalar).device;
+      const Seen seen = inspector_.look(scalar);
+      const DLDevice where = seen.device;
+      if (shares.size() > 1) sharing.add(seen, -1);  // as for a learning rate that is learned
       require(where == *device || where.device_type == kDLCPU,
               "a hyperparameter is on another device");
     }
+    sharing.require_groups_apart();
     return py::make_tuple(params, grads, packs.needed, as_bytes(layout), as_bytes(settings),
                           scalars);
   }
@@ -459,10 +488,8 @@ class Gatherer {
   }
 
   // Python describes only values that cannot change in place, so their identities tell.
-  void refresh_format(size_t at, py::handle group, int32_t first_number, size_t count,
+  void refresh_format(GroupFormat& known, py::handle group, int32_t first_number, size_t count,
                       py::handle describe) {
-    formats_.resize(std::max(formats_.size(), at + 1));
-    GroupFormat& known = formats_[at];
     const auto is_same = [&](py::handle key, py::handle value) {
       return entry_of(group, key).is(value);
     };
@@ -516,9 +543,8 @@ class Gatherer {
         if (PyDict_GetItem(member.state.ptr(), key.ptr())) throw LacksState{};
       }
     }
-    const GroupFormat& format = formats_[member.group];
-    row.stochastic = format.stochastic;
-    row.rounding_stream = format.streams.at(member.index);
+    row.stochastic = member.format->stochastic;
+    row.rounding_stream = member.format->streams.at(member.index);
   }
 
   const Declaration& declared_;
@@ -546,6 +572,10 @@ py::object computed_type() {
 }  // namespace
 
 void bind_gather(py::module_& module) {
+  py::enum_<Gradients>(module, "Gradients")
+      .value("NEEDED", Gradients::kNeeded)
+      .value("MAY_LACK", Gradients::kMayLack)
+      .value("IGNORED", Gradients::kIgnored);
   py::class_<Gatherer>(module, "Gatherer")
       .def(py::init<int, std::vector<py::object>>())
       .def("gather", &Gatherer::gather);

@@ -1,1 +1,1 @@
-"""Runs the PTX that nvcc emits on the CPU, behind the real launch.cu. See docs/cuda.md."""
+"""Runs the PTX that nvcc emitted on the CPU. See docs/reference/kernels.md."""

@@ -27,10 +27,6 @@ def dimensions(param: torch.Tensor) -> int:
     return 1 if torch.nn.parameter.is_lazy(param) else param.dim()
 
 
-def has_matrix(group: Group) -> bool:
-    return any(dimensions(param) >= 2 for param in group["params"])
-
-
 class _FirstBeta(Input):
     """A scheduler that cycles Muon's momentum, and so sets `max_momentum`, cycles AdamW's too."""
 
@@ -53,8 +49,6 @@ _ADAMW = _ADAM._replace(inputs=tuple(map(_as_fused_muon_keeps_it, _ADAM.inputs))
 class MuonRules(RuleSet):
     rules = _ADAMW, MUON
     counts_from_first_buffer = True
-    had_matrices = False
-    """Whether a group came with a matrix that gets Muon."""
 
     def rule_of_group(self, group: Group) -> None:
         return None
@@ -66,12 +60,6 @@ class MuonRules(RuleSet):
         Iteration.read(owner, group)
         if group.get("use_muon") is not None:
             switch(owner, "use_muon", group["use_muon"])
-
-    def check_before_step(self, owner: str, groups: list[Group]) -> None:
-        has_flat_ones = any(wants_muon(group) and group["params"] for group in groups)
-        if self.had_matrices and has_flat_ones and not any(map(has_matrix, groups)):
-            expected = "the matrices that it was built with (to shard them, use fully_shard)"
-            refuse(owner, "param_groups", expected, "flat tensors, as DeepSpeed's ZeRO makes")
 
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         if "adam_eps" in theirs or "lr" not in theirs:  # ours, or one without options

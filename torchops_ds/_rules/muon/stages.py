@@ -43,7 +43,7 @@ def _orthogonalize(step: Step, batches: list[Batch]) -> None:
         orthogonalize_(directions, iterations)
     else:
         orthogonalize_shards_(
-            [p for batch in batches for p in batch.owners], directions, iterations
+            [p for batch in batches for p in batch.whole_params], directions, iterations
         )
 
 
@@ -77,8 +77,8 @@ def rounds(shapes: Sequence[torch.Size], ranks: int) -> Iterator[list[int]]:
 
 def _in_rounds(batches: list[Batch]) -> Iterator[list[Batch]]:
     sharding = batches[0].place.sharding
-    members = [(batch, i) for batch in batches for i in range(len(batch.owners))]
-    shapes = [batch.owners[i].shape for batch, i in members]
+    members = [(batch, i) for batch in batches for i in range(len(batch.whole_params))]
+    shapes = [batch.whole_params[i].shape for batch, i in members]
     for chosen in rounds(shapes, 1 if sharding is None else sharding.ranks()):
         shares = itertools.groupby((members[index] for index in chosen), lambda each: each[0])
         yield [batch.take([i for _, i in share]) for batch, share in shares]

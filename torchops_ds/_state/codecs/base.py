@@ -88,7 +88,10 @@ class Codec:
 
 
 class StateCodec(Codec):
-    """A codec for a rule's buffer. A subclass need only give `offered_for`, `decode`, `encode`."""
+    """A codec for a rule's buffer.
+
+    A subclass need only give `state_dtypes`, `offered_for`, `decode` and `encode`.
+    """
 
     kinds: ClassVar[list[type["StateCodec"]]] = []
     state_dtypes: ClassVar[tuple[torch.dtype, ...]] = ()

@@ -1,0 +1,44 @@
+"""Gives the states that bitsandbytes' and torchao's 8-bit Adam have saved our keys."""
+
+from collections.abc import Sequence
+from typing import Any
+
+from .. import _shards
+from .._state.buffers import Buffer
+from .._state.codecs.imported import TableCodes
+from .._state.entries import State
+
+_BITSANDBYTES_KEYS = {"exp_avg": "1", "exp_avg_sq": "2"}
+_BITSANDBYTES_WRAPPER = "__bnb_optimizer_quant_state__"
+
+
+def translated(saved: State, buffers: Sequence[Buffer]) -> State:
+    """Any other state comes back as it is."""
+    state = {**saved}
+    state.update(state.pop(_BITSANDBYTES_WRAPPER, {}))
+    is_bitsandbytes_adam = "state1" in state and "state2" in state
+    for buffer in buffers:
+        if is_bitsandbytes_adam and buffer.name in _BITSANDBYTES_KEYS:
+            state[buffer.name] = _from_bitsandbytes(state, _BITSANDBYTES_KEYS[buffer.name])
+        elif type(_shards.local(state.get(buffer.name))).__module__.startswith("torchao."):
+            state[buffer.name] = _from_torchao(state[buffer.name])
+        if isinstance(state.get(buffer.name), TableCodes):
+            state[buffer.codecs["imported"].key] = state.pop(buffer.name)
+    if "state2" in state and is_bitsandbytes_adam:  # the rule has no use for a variance
+        return saved
+    return state
+
+
+def _from_bitsandbytes(state: State, number: str) -> Any:
+    """It keeps a small tensor's state in floats."""
+    values, table, scales = (state.pop(key + number, None) for key in ("state", "qmap", "absmax"))
+    if table is None or scales is None:
+        return values
+    return TableCodes(values, table, scales, block=256)
+
+
+def _from_torchao(value: Any) -> Any:
+    local = _shards.local(value)
+    if type(local).__name__ == "OptimState8bit":
+        return TableCodes(local.codes, local.qmap, local.scale, local.block_size)
+    return _shards.spread_like(value, local.dequantize())
