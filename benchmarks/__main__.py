@@ -16,6 +16,7 @@ SUITES = [
     "precision",
     "memory",
     "fitting",
+    "under_trainer",
     "muon",
     "compile_time",
     "compat",

@@ -86,8 +86,11 @@ def _gpt2_loss(params: Params) -> torch.Tensor:
     return functional.cross_entropy(logits, ids)
 
 
-def _pass(shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: bool) -> Contender:
-    optimizer = FusedAdam(params := parameters(shapes, torch.bfloat16), 1e-6, **SEVEN_BYTES)
+def _pass(
+    shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: bool, **options: bool
+) -> Contender:
+    params = parameters(shapes, torch.bfloat16)
+    optimizer = FusedAdam(params, 1e-6, **SEVEN_BYTES, **options)
     optimizer.zero_grad()
 
     def run() -> Seconds:
@@ -95,6 +98,23 @@ def _pass(shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: boo
         return timed(lambda: _finish(optimizer, loss, inside))
 
     return run
+
+
+def _cost_of_a_tensor(title: str, rounds: int) -> Result:
+    count, target = 2000, 15
+
+    def way(inside: bool = False, **options: bool) -> Contender:
+        return _pass([(8, 96)] * count, _loss_without_activations, inside, **options)
+
+    ways = {"plain": way(), "step inside": way(True), "cpu_offload": way(cpu_offload=True)}
+    ways["offload_gradients"] = way(cpu_offload=True, offload_gradients=True)
+    result = compare(title, ways, rounds)
+    pairs = [("step inside", "plain"), ("offload_gradients", "cpu_offload")]
+    for mode, base in [*pairs, ("offload_gradients", "plain")]:
+        more = (result.median(mode) - result.median(base)) / count * 1e6
+        verdict = "met" if more <= target else "MISSED"
+        result.notes.append(f"{mode}: {more:.1f} µs more than {base}; target {target} {verdict}")
+    return result
 
 
 def run(options: argparse.Namespace) -> Iterator[Result]:
@@ -111,6 +131,8 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
             for way, count in [("step inside", 10_000), ("step inside", 1000), ("apart", 10_000)]
         }
         yield compare(title, ways, options.rounds, {"step inside, 1,000": 1 / 12})
+    if options.only in (title := "The host's time for a tensor, of 2,000 of 8 x 96 in 7 bytes"):
+        yield _cost_of_a_tensor(title, options.rounds)
     if options.only in (title := "The device's peak in 7 bytes, GPT-2"):
         # A process cannot give the toy device back.
         notes = subprocess.check_output([sys.executable, "-m", __name__], text=True).splitlines()

@@ -131,6 +131,9 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
             samples[:] = [seconds / STEPS_IN_A_SAMPLE for seconds in samples]
         result.notes.append(f"On {where}.")
         yield result
+    torch.set_num_threads(len(os.sched_getaffinity(0)))  # the host's cores do the offloaded work
+    shapes = GPT2 if on_gpu else GPT2[-4:]
     if options.only in gpu_offload.TITLE:
-        torch.set_num_threads(len(os.sched_getaffinity(0)))  # the host's cores do this step
-        yield gpu_offload.measure(GPT2 if on_gpu else GPT2[-3:], DEVICE, options.rounds)
+        yield gpu_offload.measure(shapes, DEVICE, options.rounds)
+    if options.only in gpu_offload.BACKWARD_TITLE:
+        yield gpu_offload.measure_backward(shapes, DEVICE, options.rounds)

@@ -1,7 +1,7 @@
 """Fine-tune under the Hugging Face Trainer, in 2 bytes a parameter on the device.
 
     python examples/hf_trainer.py --output run
-    python examples/hf_trainer.py --output run --resume run/checkpoint-15
+    python examples/hf_trainer.py --output run --resume run/checkpoint-20
 
 The Trainer accumulates and clips as ever. It runs on a GPU, or else on the toy device of
 docs/devices.md. For comparison it then trains the model in float32 with torch's AdamW.
@@ -40,7 +40,7 @@ def make_trainer(options: argparse.Namespace, dtype: torch.dtype) -> tuple[Any, 
         max_grad_norm=1.0,
         optim="adamw_torch",
         save_strategy="steps" if dtype == torch.bfloat16 else "no",
-        save_steps=15,
+        save_steps=20,
         logging_steps=10,
         dataloader_pin_memory=False,
     )
@@ -68,7 +68,7 @@ def main() -> None:
     parser.add_argument("--output", type=Path, required=True, help="the folder for checkpoints")
     parser.add_argument("--model", default="distilbert/distilgpt2", help="or 'tiny'")
     parser.add_argument("--lr", type=float)
-    parser.add_argument("--steps", type=int, default=30)
+    parser.add_argument("--steps", type=int, default=40)
     parser.add_argument("--resume", metavar="CHECKPOINT")
     options = parser.parse_args()
     if not torch.accelerator.is_available():

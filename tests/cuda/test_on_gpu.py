@@ -134,6 +134,18 @@ def test_an_offloaded_step_waits_for_gradients_and_readers_for_it(
     assert all(value.is_cpu for state in ours.state.values() for value in state.values())
 
 
+def test_offloaded_gradients_wait_for_a_backward_pass_that_is_late(gpu_or_rehearsal):
+    device, sizes = gpu_or_rehearsal, [5, 1 << 20, 300]
+    params = [torch.nn.Parameter(torch.ones(size, device=device)) for size in sizes]
+    with FusedAdam(params, cpu_offload=True, offload_gradients=True, buffer_bytes=1 << 20):
+        for factor in (1, 2, 4):
+            loss = sum((param * factor).sum() for param in params)
+            if device.type == "cuda":
+                occupy_the_stream()
+            loss.backward()
+        assert [param.grad.cpu().unique().tolist() for param in params] == [[7]] * 3
+
+
 @every_optimizer
 def test_a_cuda_graph_replays_with_a_changed_lr_and_flag(gpu, kind):
     lr, found_inf = torch.tensor(0.1, device=gpu), torch.tensor(0.0, device=gpu)

@@ -38,7 +38,7 @@ def _from_bitsandbytes(state: State, number: str) -> Any:
 
 
 def _from_torchao(value: Any) -> Any:
-    local = _shards.local(value)
+    local: Any = _shards.local(value)
     if type(local).__name__ == "OptimState8bit":
         return TableCodes(local.codes, local.qmap, local.scale, local.block_size)
     return _shards.spread_like(value, local.dequantize())

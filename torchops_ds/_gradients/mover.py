@@ -153,7 +153,7 @@ class Mover:
     @torch.no_grad()
     def _move(self, source: Tensor, ready: torch.Event, pieces: list[_Piece]) -> None:
         """Runs on one of the threads."""
-        own = vars(self._of_a_thread)
+        own: dict[Any, Any] = vars(self._of_a_thread)
         if source.device not in own:
             own[source.device] = torch.Stream(source.device)
         with own[source.device] as stream:

@@ -95,7 +95,8 @@ def _is_another_gradient(first: Any, other: Any) -> bool:
 
 
 def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-    name, first = op_name(op), args[0] if args else None
+    name = op_name(op)
+    first: Any = args[0] if args else None
     is_a_list = isinstance(first, list)
     if name == _UNSCALE:
         return _unscale(op, *args)
@@ -176,7 +177,7 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         written = [args]
         for each in result if isinstance(result, tuple) else [result]:
             if isinstance(each, torch.ScriptObject):
-                each.wait()
+                each.wait()  # type: ignore[attr-defined]
     edited: dict[int, HostGradient] = {}
 
     def write_back(stand_in: HostGradient) -> None:

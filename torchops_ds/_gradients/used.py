@@ -107,8 +107,12 @@ class UsedGradients:
         like, key, known = _shards.local(param), id(param), weakref.ref(self)
         local = empty_subclass(UsedGradient, like, param.grad_dtype or param.dtype, like.device)
         local.param, local.owner, local.used_in = weakref.ref(param), self._owner, self._pass
-        reference = weakref.ref(param, lambda _: (each := known()) and each.forget(key))
-        self._known[key] = reference, _shards.spread_like(param, local)
+
+        def forget(_: Any) -> None:
+            if (each := known()) is not None:
+                each.forget(key)
+
+        self._known[key] = weakref.ref(param, forget), _shards.spread_like(param, local)
         return self._known[key][1]
 
     def forget(self, key: int) -> None:

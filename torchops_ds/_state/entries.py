@@ -163,6 +163,8 @@ def adopt(
     for param in params:
         state, like = states.get(param, {}), _shards.local(param)
         device = HOST if store.offloads else like.device
+        if like.is_contiguous() and _all_lie_well(store, state, like, device):
+            continue
         if "step" in state and state["step"].device != device:
             new.add(state, param, STEP, float(state["step"]))
         codecs = [codec for each in (*all_buffers, LOW_BITS) if (codec := each.found_in(state))]
@@ -180,6 +182,17 @@ def adopt(
     if new.orders:
         new.deliver()
     return bool(new.orders)
+
+
+def _all_lie_well(store: Store, state: State, like: torch.Tensor, device: torch.device) -> bool:
+    """A quick test for the usual step. It needs no codec, so False only means "look closer"."""
+    shape = like.shape
+    for value in state.values():
+        if type(value) is not torch.Tensor or value.device != device:
+            return False
+        if value.shape == shape and not store.takes(value, like):
+            return False
+    return True
 
 
 def state_for(store: Store, states: Mapping[Any, Any]) -> defaultdict[Any, Any]:

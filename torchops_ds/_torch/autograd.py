@@ -31,7 +31,7 @@ def saved_factors(nodes: Any) -> list[Any]:
 
 
 @functools.cache
-def _saved_names(kind: type) -> list[str]:
+def _saved_names(kind: Any) -> list[str]:
     return [name for name in dir(kind) if name.startswith("_raw_saved_")]
 
 
@@ -40,7 +40,7 @@ def saved_values(nodes: Any) -> Iterator[tuple[Any, Any]]:
     if not _saved_names(_node_types()[0]):
         raise AttributeError("torch's nodes have no attributes that start with _raw_saved_")
     for node in nodes:
-        for name in _saved_names(type(node)):
+        for name in _saved_names(node.__class__):
             try:
                 saved = getattr(node, name)
             except RuntimeError:  # an earlier pass has freed it, and backward will say so

@@ -99,7 +99,8 @@ def _create_optimizer(trainer: Any, cls: type, options: dict[str, Any], *argumen
 
 def _clip_in_the_kernel(trainer: Any, optimizer: Any) -> None:
     """The Trainer asks its accelerator to clip before the step, and logs the answer after it."""
-    accelerator, unanswered = trainer.accelerator, []
+    accelerator = trainer.accelerator
+    unanswered: list[torch.Tensor] = []
 
     def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
         is_the_trainers = norm_type == 2 and max_norm in (trainer.args.max_grad_norm, math.inf)

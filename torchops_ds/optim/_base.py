@@ -446,7 +446,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
 
     def _loss_scaling(self) -> dict[str, torch.Tensor]:
         """What a GradScaler has set for this step. Its flag is the int 0 if it saw no gradient."""
-        given = {name: getattr(self, name, None) for name in protocols.SCALER_ATTRIBUTES}
+        given: Any = {name: getattr(self, name, None) for name in protocols.SCALER_ATTRIBUTES}
         is_absent = {name: x is None or (type(x) is int and x == 0) for name, x in given.items()}
         return {name: value for name, value in given.items() if not is_absent[name]}
 
