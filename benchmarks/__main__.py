@@ -13,6 +13,7 @@ SUITES = [
     "optimizers",
     "host_cost",
     "launch_plan",
+    "instructions",
     "precision",
     "memory",
     "fitting",

@@ -44,6 +44,6 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
                 steps = {OURS: _step(shapes, dtype, wide_state)}
             steps[STOCK] = _step(shapes, dtype, wide_state)
             if dtype == torch.float32:
-                steps["memory limit"] = peers.memory_limit(parameters(shapes), moments=2)
+                steps["memory limit"] = peers.memory_limit(parameters(shapes), states=2)
             yield compare(title, steps, options.rounds, targets)
             del steps

@@ -6,6 +6,7 @@ import math
 import subprocess
 import sys
 from collections.abc import Callable, Iterator, Sequence
+from typing import Any
 
 import torch
 
@@ -87,7 +88,7 @@ def _gpt2_loss(params: Params) -> torch.Tensor:
 
 
 def _pass(
-    shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: bool, **options: bool
+    shapes: Shapes, loss_of: Callable[[Params], torch.Tensor], inside: bool, **options: Any
 ) -> Contender:
     params = parameters(shapes, torch.bfloat16)
     optimizer = FusedAdam(params, 1e-6, **SEVEN_BYTES, **options)
@@ -103,7 +104,7 @@ def _pass(
 def _cost_of_a_tensor(title: str, rounds: int) -> Result:
     count, target = 2000, 15
 
-    def way(inside: bool = False, **options: bool) -> Contender:
+    def way(inside: bool = False, **options: Any) -> Contender:
         return _pass([(8, 96)] * count, _loss_without_activations, inside, **options)
 
     ways = {"plain": way(), "step inside": way(True), "cpu_offload": way(cpu_offload=True)}

@@ -104,7 +104,7 @@ def measure(shapes: Shapes, device: str, rounds: int) -> Result:
     return result
 
 
-def _backward(params: peers.Params, tokens: int, **options: bool) -> Contender:
+def _backward(params: peers.Params, tokens: int, **options: Any) -> Contender:
     """Each matrix is a linear layer of its own. A sample ends when every gradient can be read."""
     optimizer = FusedAdam(params, **options)
     inputs = {p.shape[-1]: p.new_ones(tokens, p.shape[-1]) for p in params}
@@ -112,7 +112,8 @@ def _backward(params: peers.Params, tokens: int, **options: bool) -> Contender:
 
     def backward(loss: torch.Tensor) -> None:
         loss.backward()
-        params[0].grad.view(-1)[0].item()  # reading one waits for all
+        grad: Any = params[0].grad
+        grad.view(-1)[0].item()  # reading one waits for all
         synchronize()
 
     def run() -> float:
@@ -129,7 +130,7 @@ def _gradient_copies(params: peers.Params) -> Contender:
     pin = not params[0].is_cpu
     targets = [torch.empty(param.shape, dtype=param.dtype, pin_memory=pin) for param in params]
     pairs = list(zip(targets, params, strict=True))
-    return lambda: [target.copy_(param.grad, non_blocking=True) for target, param in pairs]
+    return lambda: [target.copy_(param.data, non_blocking=True) for target, param in pairs]
 
 
 def measure_backward(shapes: Shapes, device: str, rounds: int) -> Result:

@@ -47,7 +47,7 @@ class _Case(NamedTuple):
 
 
 _CASES = {
-    "1,000 tiny": _Case(TINY, {OURS: None, TORCH: 3.5}),
+    "1,000 tiny": _Case(TINY, {OURS: None, TORCH: 3.0}),
     "1,000 small": _Case(SMALL, {OURS: None, TORCH: 1.8, DS_ADAM: 1.8}),
     "LoRA": _Case(LORA, {OURS: None, TORCH: None, DS_ADAM: None}),
     "150 tiny in 150 groups": _Case(TINY[:150], {OURS_APART: None, TORCH_APART: None, OURS: None}),

@@ -30,23 +30,23 @@ _CONTENDERS: dict[str, dict[str, Maker]] = {
         "FusedAdam": _step_of(FusedAdam),
         TORCH: peers.torch_fused_adamw,
         DS_ADAM: peers.deepspeed_cpu_adam,
-        LIMIT: partial(peers.memory_limit, moments=2),
+        LIMIT: partial(peers.memory_limit, states=2),
     },
     "Lion": {
         "FusedLion": _step_of(FusedLion),
         DS_LION: peers.deepspeed_cpu_lion,
-        LIMIT: partial(peers.memory_limit, moments=1),
+        LIMIT: partial(peers.memory_limit, states=1),
     },
     "LAMB": {"FusedLamb": _step_of(FusedLamb), LAMB: peers.compiled_lamb},
     "SGD with momentum": {
         "FusedSGD": _step_of(FusedSGD, momentum=0.9),
         TORCH_SGD: _step_of(torch.optim.SGD, momentum=0.9, fused=True),
-        LIMIT: partial(peers.memory_limit, moments=1),
+        LIMIT: partial(peers.memory_limit, states=1),
     },
     "Adagrad": {
         "FusedAdagrad": _step_of(FusedAdagrad),
         TORCH_ADAGRAD: _step_of(torch.optim.Adagrad, fused=True),
-        LIMIT: partial(peers.memory_limit, moments=1),
+        LIMIT: partial(peers.memory_limit, states=1),
     },
     "AMSGrad": {
         "FusedAdam": _step_of(FusedAdam, amsgrad=True),

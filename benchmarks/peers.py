@@ -30,11 +30,16 @@ def _limit_library() -> ctypes.CDLL:
         return ctypes.CDLL(str(library))
 
 
-def memory_limit(params: Params, moments: int) -> Contender:
-    """Reads each gradient, and reads and writes each parameter and its moments."""
-    rows = [[p.grad, p, *(torch.zeros_like(p) for _ in range(moments))] for p in params]
+def memory_limit(params: Params, states: int, dtype: torch.dtype | None = None) -> Contender:
+    """Reads each gradient, and reads and writes each parameter and its states of `dtype`."""
+    rows: list[list[Any]] = [
+        [p.grad, p, *(torch.zeros_like(p, dtype=dtype) for _ in range(states))] for p in params
+    ]
     pieces = [
-        ([t.data_ptr() + at for t in row if t is not None], min(_PIECE_BYTES, p.nbytes - at))
+        (
+            [t.data_ptr() + at // p.itemsize * t.itemsize for t in row],
+            min(_PIECE_BYTES, p.nbytes - at),
+        )
         for p, row in zip(params, rows, strict=True)
         for at in range(0, p.nbytes, _PIECE_BYTES)
     ]
@@ -44,7 +49,7 @@ def memory_limit(params: Params, moments: int) -> Contender:
 
     def step(keep_alive: object = rows) -> None:
         pointers = [ctypes.c_void_p(table.data_ptr()) for table in (addresses, sizes)]
-        move_bytes(*pointers, ctypes.c_int64(len(pieces)), moments + 1, torch.get_num_threads())
+        move_bytes(*pointers, ctypes.c_int64(len(pieces)), states + 1, torch.get_num_threads())
 
     return step
 

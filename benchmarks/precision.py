@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from torchops_ds import _C
 from torchops_ds.optim import FusedAdam
 
 from . import peers
@@ -17,6 +18,18 @@ from .workloads import GPT2, parameters
 def _ours(dtype: torch.dtype, **options: Any) -> Contender:
     params = parameters(GPT2, dtype)
     return FusedAdam(params, lr=peers.LR, weight_decay=peers.WEIGHT_DECAY, **options).step
+
+
+def _with_avx2(step: Contender) -> Contender:
+    """As under ATEN_CPU_CAPABILITY=avx2, but for this step alone."""
+
+    def run() -> None:
+        widest = _C.instruction_set()
+        _C.use_instruction_set("avx2" if widest.startswith("avx") else widest)
+        step()
+        _C.use_instruction_set(widest)
+
+    return run
 
 
 def _torch_mastered() -> Contender:
@@ -67,7 +80,23 @@ _CASES: dict[str, list[tuple[str, Callable[[], Contender], float | None]]] = {
             None,
         ),
     ],
-    "Adam in 7 bytes, GPT-2": [
+    "Adam in 7 bytes against its bytes, GPT-2": [
+        ("FusedAdam", lambda: _ours(torch.bfloat16, **SEVEN_BYTES), None),
+        (
+            "memory limit",
+            lambda: peers.memory_limit(parameters(GPT2, torch.bfloat16), 3, torch.int8),
+            0.8,
+        ),
+    ],
+    "Adam in 7 bytes with AVX2, GPT-2": [
+        ("FusedAdam", lambda: _with_avx2(_ours(torch.bfloat16, **SEVEN_BYTES)), None),
+        (
+            "FusedAdam with masters",
+            lambda: _with_avx2(_ours(torch.bfloat16, master_weights=True)),
+            1.2,
+        ),
+    ],
+    "Adam in 7 bytes against other 8-bit optimizers, GPT-2": [
         ("FusedAdam", lambda: _ours(torch.bfloat16, **SEVEN_BYTES), None),
         (
             "bitsandbytes AdamW8bit",

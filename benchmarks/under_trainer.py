@@ -24,13 +24,18 @@ TITLE = "Peaks under the Trainer in 7 bytes, with 4 accumulation steps and clipp
 _TARGETS = {"device": 2.1, "host": 7.1}
 
 
-class _WithoutActivations(torch.nn.ParameterList):
+class _WithoutActivations(torch.nn.Module):
+    def __init__(self, shapes: Shapes, device: torch.device) -> None:
+        super().__init__()
+        weights = (torch.ones(shape, dtype=torch.bfloat16).to(device) for shape in shapes)
+        self.weights = torch.nn.ParameterList(weights)
+
     def forward(self, labels: torch.Tensor) -> dict[str, torch.Tensor]:
-        return {"loss": torch.stack([param.view(-1)[0] for param in self]).float().sum()}
+        return {"loss": torch.stack([param.view(-1)[0] for param in self.weights]).float().sum()}
 
 
 def _shapes(layers: int) -> Shapes:
-    return [*GPT2[:2], *GPT2[2:14] * layers]
+    return [*GPT2[:2], *list(GPT2[2:14]) * layers]
 
 
 def _print_peaks(layers: int, offload_gradients: bool) -> None:
@@ -51,10 +56,7 @@ def _print_peaks(layers: int, offload_gradients: bool) -> None:
             disable_tqdm=True,
             dataloader_pin_memory=False,
         )
-        model = _WithoutActivations(
-            torch.ones(shape, dtype=torch.bfloat16).to(arguments.device)
-            for shape in _shapes(layers)
-        )
+        model = _WithoutActivations(_shapes(layers), arguments.device)
         trainer = transformers.Trainer(model, arguments, train_dataset=[{"labels": 0}] * 8)
         options = {**SEVEN_BYTES, "cpu_offload": True, "offload_gradients": offload_gradients}
         use_in_trainer(trainer, FusedAdamW, **options)
@@ -75,7 +77,7 @@ def _peaks(layers: int, offload_gradients: bool) -> dict[str, int]:
 def run(options: argparse.Namespace) -> Iterator[Result]:
     if options.only not in TITLE:
         return
-    few, many, notes = 6, 24, []
+    few, many, notes = 24, 48, []  # with fewer layers the fixed buffers are not yet full
     added = sum(map(math.prod, _shapes(many))) - sum(map(math.prod, _shapes(few)))
     for name, offload_gradients in {"cpu_offload": False, "offload_gradients": True}.items():
         small, large = _peaks(few, offload_gradients), _peaks(many, offload_gradients)

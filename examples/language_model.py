@@ -28,7 +28,10 @@ def load_model(name: str) -> tuple[torch.nn.Module, Encoder]:
         return transformers.GPT2LMHeadModel(config).eval(), lambda text: list(text.encode())
     tokenizer = transformers.AutoTokenizer.from_pretrained(name)
     # It stays in eval mode: without dropout, runs can be compared step by step.
-    model = transformers.AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32)
+    # transformers' own kernels refuse a device that they do not know, such as the toy one.
+    model = transformers.AutoModelForCausalLM.from_pretrained(
+        name, dtype=torch.float32, use_kernels=False
+    )
     return model, lambda text: tokenizer(text)["input_ids"]
 
 

@@ -22,7 +22,7 @@ def accesses():
 
 
 ACCESSES = dict(accesses())
-WIDTHS = 4  # and one for encodings, whose accesses are narrower
+WIDTHS = 4  # and those for encodings, whose accesses are narrower
 SIXTEEN_BYTES = r"\.global(?:\.\w+)*\.(?:v4\.[bfu]32|v2\.[bfu]64)\s"
 
 

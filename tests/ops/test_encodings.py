@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.steps import Tensors, arguments, assert_all, assert_same_bits
+from tests.support.training import OPTIMIZERS
 from torchops_ds._conformance import formats, optimizer_checks, suite
 from torchops_ds._conformance.arguments import call_of
 from torchops_ds._declarations import LIST_OPS
@@ -96,6 +97,21 @@ def test_every_code_is_decoded_as_the_format_says(every_kernel, scale):
     state["momentum_buffer_scales"].fill_(scale)
     optimizer.step()
     assert_same_bits(-param.cpu().double(), formats.decode(codes, torch.tensor([scale] * 2)))
+
+
+@pytest.mark.parametrize("extra_weight_bits", [0, 8])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_aligned_whole_blocks_give_the_bits_of_any_other_tensor(device, kind, extra_weight_bits):
+    """On a GPU they have kernels of their own."""
+    grads, results = [of_every_size(40)[: 149 * 256].bfloat16().to(device) for _ in range(3)], []
+    for offset in (0, 1):
+        param = torch.ones(offset + len(grads[0]), dtype=torch.bfloat16, device=device)[offset:]
+        options = {"state_dtype": torch.int8, "extra_weight_bits": extra_weight_bits}
+        optimizer = kind([param], rounding_seed=0, **options)
+        for param.grad in grads:
+            optimizer.step()
+        results.append([param.nan_to_num(), *optimizer.state[param].values()])
+    assert_same_bits(*results)
 
 
 def muons_first_pass(grad, codes, scales, momentum):

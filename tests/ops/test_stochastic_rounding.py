@@ -62,11 +62,11 @@ def test_a_piece_draws_what_the_whole_would(every_kernel):
 
 
 def test_the_random_bits_are_frozen(every_kernel):
-    """Stored runs resume on them."""
+    """Replicas and resumed runs rely on them. A release that changes them says so."""
     moved = rounded_down(every_kernel, 0.5, key=(12345 << 32) + 6, step=41, size=48)
     assert (
         "".join(str(int(bit)) for bit in moved)
-        == "001111001111000110011011110001110010001110000111"
+        == "001101011100100000011101010000000000011000000001"
     )
 
 

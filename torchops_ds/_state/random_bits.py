@@ -39,7 +39,8 @@ def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Te
     stream, count = rounding_key >> 32 & _WORD, step.to(torch.int64)
     key = _scramble(count, _scramble(stream, 0x9E3779B9))
     start = _scramble(stream, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
-    return _scramble((_positions(param) + start) & _WORD, key)
+    spread = _times((_positions(param) + start) & _WORD, 0x85EBCA6B)
+    return _times(spread ^ spread >> 13 ^ key, 0xC2B2AE35)
 
 
 def remixed_dither(bits: torch.Tensor) -> torch.Tensor:

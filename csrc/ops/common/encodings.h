@@ -1,6 +1,5 @@
 // State in 8 bits, and weights with extra bits. Checkpoints hold both, so this is frozen:
-// docs/reference/formats.md has the promise, and torchops_ds/portable/encodings.py the same
-// functions.
+// docs/reference/formats.md has the promise, and torchops_ds/_state/codecs the same functions.
 //
 // Note [Codes]
 // A value is first rounded to 3 bits of mantissa, by itself, which makes it a bfloat16 whose last 4
@@ -53,22 +52,28 @@ struct Codec {
     return excess > 0 ? excess >> 3 : 0;
   }
 
-  // What is too small becomes 0 if it has a sign, until `rises` has had its say. A variance becomes
-  // size 1, as a step divides by it.
+  // The exponent and mantissa, which a code counts from 8 times its scale.
   template <class I>
+  TORCHOPS_INLINE static I steps(I value) {
+    return (value & 0x7fff) >> 4;
+  }
+
+  // What is too small becomes 0 if it has a sign, until `rises` has had its say. A variance becomes
+  // size 1, as a step divides by it. Most blocks have no infinity, and back ends test for that
+  // once.
+  template <bool kMayBeInfinite = true, class I>
   TORCHOPS_INLINE I encode(I value, int scale) const {
-    const I steps = (value & 0x7fff) >> 4;
-    const I least = is_signed ? I{} : smaller(steps, I{} + 1);
-    const I above = steps - static_cast<int16_t>(8 * scale);
-    const I code = smaller(above > least ? above : least, I{} + top());
+    const I least = is_signed ? I{} : smaller(steps(value), I{} + 1);
+    const I above = steps(value) - static_cast<int16_t>(8 * scale);
+    I code = above > least ? above : least;
+    if constexpr (kMayBeInfinite) code = smaller(code, I{} + top());
     return is_signed ? code | (value >> 8 & 0x80) : code;
   }
 
   // Not 0, and yet less than size 1.
   template <class I>
   TORCHOPS_INLINE static auto is_below_range(I value, int scale) {
-    const I steps = (value & 0x7fff) >> 4;
-    return (steps > 0) & (steps <= static_cast<int16_t>(8 * scale));
+    return (steps(value) > 0) & (steps(value) <= static_cast<int16_t>(8 * scale));
   }
 
   // Whether a signed value below the range becomes size 1, with the chance that makes the mean
@@ -82,13 +87,14 @@ struct Codec {
     return is_below_range(value, scale) & (9 * (2 * dither + 1) <= eighths << 17 >> shift);
   }
 
-  // `code` is 0 to 255.
-  template <class I>
+  // A signed `code` is sign-extended. Only the low 16 bits of the result count.
+  template <bool kMayBeInfinite = true, class I>
   TORCHOPS_INLINE I decode(I code, int scale) const {
-    const I size = is_signed ? code & 0x7f : code;
-    const I finite = size == 0 ? I{} : (size + static_cast<int16_t>(8 * scale)) << 4;
-    const I value = size == top() ? I{} + 0x7f80 : finite;
-    return is_signed ? value | (code ^ size) << 8 : value;
+    const I shifted = is_signed ? code << 4 & static_cast<int16_t>(0x87f0) : code << 4;
+    const I size = is_signed ? shifted & 0x7f0 : shifted;
+    const I finite = shifted + (size == 0 ? I{} : I{} + static_cast<int16_t>(scale << 7));
+    if constexpr (!kMayBeInfinite) return finite;
+    return size == static_cast<int16_t>(top() << 4) ? (shifted ^ size) | 0x7f80 : finite;
   }
 
   template <class I>

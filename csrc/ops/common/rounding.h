@@ -1,6 +1,6 @@
 // Stochastic rounding to 16 bits. The random bits are a pure function of the tensor's key, the
 // step and the element's position, so threads, instruction sets and restarts cannot change them.
-// torchops_ds/portable/rounding.py is the same function.
+// torchops_ds/_state/random_bits.py is the same function.
 //
 // U is uint32_t or a SIMD vector of them.
 #pragma once
@@ -13,11 +13,9 @@
 namespace torchops {
 
 // An integer hash (multipliers from Wellons's hash prospector) with a key added halfway.
-template <class U>
-TORCHOPS_INLINE U scramble(U x, uint32_t key) {
-  x = (x ^ (x >> 16)) * U(0x7feb352du);
-  x = x + U(key);
-  x = (x ^ (x >> 15)) * U(0x846ca68bu);
+TORCHOPS_INLINE uint32_t scramble(uint32_t x, uint32_t key) {
+  x = (x ^ (x >> 16)) * 0x7feb352du + key;
+  x = (x ^ (x >> 15)) * 0x846ca68bu;
   return x ^ (x >> 16);
 }
 
@@ -36,9 +34,14 @@ struct RandomStream {
     start = scramble(id, scramble(count, 0x85ebca6bu)) + static_cast<uint32_t>(rounding_key);
   }
 
-  template <class U>
-  TORCHOPS_INLINE U draw(U position) const {
-    return scramble(position + U(start), key);
+  // For the positions `first + lanes`. A light hash will do: it is one to one, so the well-mixed
+  // `start` and `key` make an element's draws uniform and independent from step to step. The hash
+  // only keeps neighbours apart. With constant `lanes`, a vector takes one multiplication.
+  template <class U = uint32_t>
+  TORCHOPS_INLINE U draw(uint32_t first, U lanes = U(0)) const {
+    constexpr uint32_t kSpread = 0x85ebca6bu;  // both multipliers are MurmurHash3's
+    const U x = U((first + start) * kSpread) + lanes * U(kSpread);
+    return (x ^ (x >> 13) ^ U(key)) * U(0xc2b2ae35u);
   }
 };
 

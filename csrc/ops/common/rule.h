@@ -111,13 +111,17 @@ concept Probes = !TwoPasses<Rule> && requires { typename Rule::template Measure<
 template <class T>
 struct GradFactor {
   T power_of_two, rest;
+  bool shrinks;
 
   TORCHOPS_INLINE explicit GradFactor(const CallValues& s)
-      : power_of_two(s.grad_shrink), rest(s.grad_factor / s.grad_shrink) {}
+      : power_of_two(s.grad_shrink),
+        rest(s.grad_factor / s.grad_shrink),
+        shrinks(s.grad_shrink != 1) {}
 
   template <class V>
   TORCHOPS_INLINE V operator()(V grad) const {
-    return grad * V(power_of_two) * V(rest);
+    if (shrinks) grad = grad * V(power_of_two);
+    return grad * V(rest);
   }
 };
 

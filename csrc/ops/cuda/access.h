@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "ops/cuda/grid.h"
+#include "ops/cuda/pack.h"
 
 namespace torchops::cuda {
 
@@ -37,6 +37,15 @@ struct alignas(kBytes) Access {
   }
 };
 
+// One byte of each lane, in one access.
+template <int kLanes>
+TORCHOPS_INLINE void write_low_bytes(char* address, const Pack<uint32_t, kLanes>& values) {
+  uint32_t words[Access<kLanes>::kWords] = {};
+  TORCHOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) words[i / 4] |= (values.lanes[i] & 0xff) << 8 * (i % 4);
+  Access<kLanes>::write(address, words);
+}
+
 // Room for a pack of 16 bytes that starts in the middle of a word.
 inline constexpr int kRawWords = 5;
 
@@ -45,14 +54,14 @@ inline constexpr int kRawWords = 5;
 // address changes the order of a sum, and each operand that is aligned keeps its one wide access.
 // The others move in words, and 16-bit ones that start within a word have half a word at each end.
 // No byte outside the pack is touched.
-template <int kItemBytes, int kLanes>
+template <int kItemBytes, int kLanes, bool kIsAligned>
 struct PackBytes {
   static constexpr int kBytes = kItemBytes * kLanes;
   static constexpr int kWords = Access<kBytes>::kWords;
 
   // `first` is the address of any pack of the operand: all are aligned alike.
   TORCHOPS_INLINE explicit PackBytes(const char* first)
-      : misalignment_(kLanes == 1 ? 0 : reinterpret_cast<uintptr_t>(first) % kBytes) {}
+      : misalignment_(kIsAligned ? 0 : reinterpret_cast<uintptr_t>(first) % kBytes) {}
 
   // Only starts loads. Anything that looked at their bits would wait for them.
   TORCHOPS_INLINE void read(char* address, uint32_t* raw) const {

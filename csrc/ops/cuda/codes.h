@@ -1,4 +1,4 @@
-// A warp encodes one block of a state. See Note [Codes].
+// Neighbouring threads encode one block of a state. See Note [Codes].
 #pragma once
 
 #include "ops/common/batch.h"
@@ -22,37 +22,41 @@ __device__ inline bool has_aligned_bytes(const Slot& slot) {
 
 // The whole warp must call it. A thread has `count` values from `index` on, in 16 bits each, and
 // zeros behind them. Every thread has read the old scale by the time that it comes to a shuffle.
-template <bool kFine>
-__device__ inline void encode_block(const Slot& slot, const RandomStream& random, int state,
-                                    int64_t index, int count, bool as_word, uint64_t coarse) {
-  const auto value = [&](int i) { return static_cast<int>(coarse >> 16 * i & 0xffff); };
+template <bool kFine, int kLanes>
+__device__ __forceinline__ void encode_block(const Slot& slot, const RandomStream& random,
+                                             int state, Codec codec, uint64_t index, int count,
+                                             bool at_once, const Pack<uint32_t, kLanes>& coarse) {
+  const auto value = [&](int i) { return static_cast<int>(coarse.lanes[i]); };
   int largest = 0;
   TORCHOPS_UNROLL
-  for (int i = 0; i < kCodesOfThread; ++i)
+  for (int i = 0; i < kLanes; ++i)
     largest = max(largest, static_cast<int16_t>(Codec::rank(value(i))));
   TORCHOPS_UNROLL
-  for (int distance = kWarpSize / 2; distance > 0; distance /= 2) {
+  for (int distance = kCodeBlock / kLanes / 2; distance > 0; distance /= 2) {
     largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
   }
-  const Codec codec{slot.format.dtypes[kState0 + state] == DType::kInt8};
   const int scale = kFine ? FineCodec::scale(largest) : codec.scale(largest);
   if (index % kCodeBlock == 0) slot.scales[state][index / kCodeBlock] = scale;
 
-  uint32_t codes = 0;
+  Pack<uint32_t, kLanes> codes;
+  bool any_below_range = false;
   TORCHOPS_UNROLL
-  for (int i = 0; i < kCodesOfThread; ++i) {
-    const auto draw = [&] { return random.draw<uint32_t>(index + i); };
-    uint32_t code =
-        kFine ? FineCodec::encode(value(i), scale, draw()) : codec.encode(value(i), scale);
-    if (!kFine && codec.is_signed && Codec::is_below_range(value(i), scale)) {
-      code |= Codec::rises(value(i), scale, draw());
-    }
-    codes |= code << 8 * i;
+  for (int i = 0; i < kLanes; ++i) {
+    codes.lanes[i] = kFine ? FineCodec::encode(value(i), scale, random.draw(index + i))
+                           : codec.encode(value(i), scale);
+    any_below_range |= Codec::is_below_range(value(i), scale);
+  }
+  if (!kFine && codec.is_signed && any_below_range) {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i)
+      codes.lanes[i] |= Codec::rises(value(i), scale, random.draw(index + i));
   }
   char* address = slot.data[kState0 + state] + index;
-  if (as_word) return Access<kCodesOfThread>::write(address, &codes);
-  TORCHOPS_KEEP_LOOP
-  for (int i = 0; i < count; ++i, codes >>= 8) Access<1>::write(address + i, &codes);
+  if (at_once) return write_low_bytes(address, codes);
+  TORCHOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) {
+    if (i < count) Access<1>::write(address + i, &codes.lanes[i]);
+  }
 }
 
 }  // namespace torchops::cuda

@@ -47,7 +47,16 @@ class Launches {
     pass_of_width<k32Bit>(room);
     pass_of_width<kMixed>(room);
     pass_of_width<k64Bit>(room);
-    if constexpr (Rule<float>::kReads != kRoleSet<kGrad>) pass_of_width<kEncoded>(room);
+    if constexpr (Rule<float>::kReads == kRoleSet<kGrad>) {
+      return;
+    } else if constexpr (Rule<float>::kSums > 0 || HasFineCodes<Rule<float>>) {
+      // Wider packs would change the order of a sum, and Muon's time is in its products.
+      pass_of_width<kEncoded>(room, kWidthCount);
+    } else {
+      pass_of_width<kEncoded>(room);
+      pass_of_width<kSevenBytes>(room);
+      pass_of_width<kSixBytes>(room);
+    }
   }
 
   void tensor_sums(const Sums* chunk_sums, Array sums) {
@@ -85,8 +94,8 @@ class Launches {
   }
 
   template <Width kWidth, template <class> class Rule>
-  void pass_of_width(Room<Rule> room) {
-    const int first = plan_.first_chunks[kWidth], end = plan_.first_chunks[kWidth + 1];
+  void pass_of_width(Room<Rule> room, int end_width = kWidth + 1) {
+    const int first = plan_.first_chunks[kWidth], end = plan_.first_chunks[end_width];
     blockwise(Pass<Rule, kWidth>{jobs_, job_count_, walks_, room.prepared, first, room.chunk_sums},
               end - first);
   }

@@ -35,6 +35,7 @@ struct Offsets {
 // The same format, with constants for all that the width implies, so that their tests fold away.
 template <Width kWidth>
 TORCHOPS_INLINE Format folded(Format format) {
+  if constexpr (is_fixed(kWidth)) return fixed_format(kWidth);
   if constexpr (kWidth != kMixed && kWidth != kEncoded) format.has_master = false;
   if constexpr (kWidth == k16Bit || kWidth == k32Bit) format.dtypes[kCopy] = DType::kNone;
   if constexpr (kWidth == k32Bit) format.stochastic = Stochastic::kOff;
@@ -49,7 +50,7 @@ class Memory {
   using T = RealOf<kWidth>;
   using Value = Pack<T, kLanes>;
   using Bits = Pack<uint32_t, kLanes>;
-  static constexpr bool kMayEncode = kWidth == kEncoded;
+  static constexpr bool kMayEncode = kWidth >= kEncoded;
 
   // `index` is the number of the first element. See Note [Element order].
   template <class Rule>
@@ -69,7 +70,7 @@ class Memory {
       if (is_byte(role)) {
         if constexpr (kMayEncode) Access<kLanes>::read(addresses_[role], words_[role]);
         if (is_state(role))
-          scales_[role - kState0] = slot.scales[role - kState0][index / kCodeBlock];
+          scales_[role - kState0] = slot.scales[role - kState0][uint64_t(index) / kCodeBlock];
       } else if (is_narrow(role)) {
         Narrow(starts_[role]).read(addresses_[role], words_[role]);
       } else if constexpr (kMayBeWide) {
@@ -78,7 +79,7 @@ class Memory {
     }
     // Once, not for each operand that is rounded.
     if (kMayBeNarrow && Rule::kWrites != 0 && (kMayEncode || format_.draws())) {
-      draw_ = random.draw(counting_from<kLanes>(static_cast<uint32_t>(index)));
+      draw_ = random.draw(index, counting_from<kLanes>(0));
     }
   }
 
@@ -91,11 +92,12 @@ class Memory {
       if (format_.is_code(role)) {
         const Codec codec{format_.dtypes[role] == DType::kInt8};
         const int scale = scales_[role - kState0];
-        const auto bits = [&](int code) {
-          return has_fine_codes_ ? FineCodec::decode(code, scale)
-                                 : uint32_t(codec.decode(code, scale)) << 16;
+        const auto bits = [&](uint8_t code) {
+          if (has_fine_codes_) return FineCodec::decode(code, scale);
+          return uint32_t(codec.decode<true, int>(codec.is_signed ? int8_t(code) : code, scale))
+                 << 16;
         };
-        TORCHOPS_RETURN_LANES(float, torchops::from_bits(bits(words_[role][0] >> 8 * i & 0xff)));
+        TORCHOPS_RETURN_LANES(float, torchops::from_bits(bits(byte_of(role, i))));
       }
     }
     if constexpr (kMayBeNarrow) {
@@ -120,17 +122,14 @@ class Memory {
   // A state stays here until the warp knows its block's scale.
   TORCHOPS_INLINE void store_high(Role role, Bits bits) {
     if (role == kWeight) return store_shorts(role, bits >> 16);
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i)
-      coarse_[role - kState0] |= uint64_t{bits.lanes[i] >> 16} << 16 * i;
+    coarse_[role - kState0] = bits >> 16;
   }
 
-  // 16 bits for each lane.
-  TORCHOPS_INLINE uint64_t coarse(int state) const { return coarse_[state]; }
+  TORCHOPS_INLINE const Shorts<kLanes>& coarse(int state) const { return coarse_[state]; }
 
   TORCHOPS_INLINE Bits load_extra() const {
     if (is_byte(kExtra)) {
-      TORCHOPS_RETURN_LANES(uint32_t, static_cast<int8_t>(words_[kExtra][0] >> 8 * i) * 256);
+      TORCHOPS_RETURN_LANES(uint32_t, static_cast<int8_t>(byte_of(kExtra, i)) * 256);
     }
     const Shorts<kLanes> shorts = split_words(kExtra);
     TORCHOPS_RETURN_LANES(uint32_t, static_cast<int16_t>(shorts.lanes[i]));
@@ -138,10 +137,7 @@ class Memory {
 
   TORCHOPS_INLINE void store_extra(Bits bits) const {
     if (!is_byte(kExtra)) return store_shorts(kExtra, bits & Bits(0xffff));
-    uint32_t word = 0;
-    TORCHOPS_UNROLL
-    for (int i = 0; i < kLanes; ++i) word |= (bits.lanes[i] >> 8 & 0xff) << 8 * i;
-    Access<kLanes>::write(addresses_[kExtra], &word);
+    write_low_bytes(addresses_[kExtra], bits >> 8);
   }
 
   TORCHOPS_INLINE Value nearest([[maybe_unused]] DType dtype, Value value) const {
@@ -153,10 +149,11 @@ class Memory {
 
  private:
   static constexpr bool kMayBeNarrow = kWidth == k16Bit || kWidth == kMixed || kMayEncode;
-  static constexpr bool kMayBeWide = kWidth != k16Bit;
+  static constexpr bool kMayBeWide = kWidth != k16Bit && !is_fixed(kWidth);
+  static constexpr bool kIsAligned = kLanes == 1 || is_fixed(kWidth);
 
-  using Narrow = PackBytes<2, kLanes>;
-  using Wide = PackBytes<sizeof(T), kLanes>;
+  using Narrow = PackBytes<2, kLanes, kIsAligned>;
+  using Wide = PackBytes<sizeof(T), kLanes, kIsAligned>;
 
   TORCHOPS_INLINE bool is_narrow(Role role) const {
     if (kMayEncode) return size_of(format_.dtypes[role]) == 2;
@@ -165,6 +162,10 @@ class Memory {
 
   TORCHOPS_INLINE bool is_byte(Role role) const {
     return kMayEncode && role >= kState0 && size_of(format_.dtypes[role]) == 1;
+  }
+
+  TORCHOPS_INLINE uint8_t byte_of(Role role, int lane) const {
+    return words_[role][lane / 4] >> 8 * (lane % 4);
   }
 
   TORCHOPS_INLINE void store_shorts(Role role, Shorts<kLanes> shorts) const {
@@ -186,7 +187,7 @@ class Memory {
   uint32_t words_[kRoleCount][kRawWords] = {};
   Bits draw_{0};
   int scales_[kMaxStates] = {};
-  uint64_t coarse_[kMaxStates] = {};
+  Shorts<kLanes> coarse_[kMaxStates] = {};
 };
 
 }  // namespace torchops::cuda

@@ -70,6 +70,13 @@ TORCHOPS_INLINE Pack<float, kLanes> from_bits(Pack<uint32_t, kLanes> bits) {
   TORCHOPS_RETURN_LANES(float, torchops::from_bits(bits.lanes[i]));
 }
 
+// An index that is no constant would move the pack out of the registers.
+template <class T, int kLanes>
+TORCHOPS_INLINE void set_lane(Pack<T, kLanes>& pack, int lane, T value) {
+  TORCHOPS_UNROLL
+  for (int i = 0; i < kLanes; ++i) pack.lanes[i] = i == lane ? value : pack.lanes[i];
+}
+
 template <int kLanes>
 TORCHOPS_INLINE Pack<uint32_t, kLanes> counting_from(uint32_t first) {
   TORCHOPS_RETURN_LANES(uint32_t, first + i);

@@ -92,7 +92,7 @@ struct Pass {
     const int64_t left = job.slot.numel - begin;
     const int count = left < kChunk ? static_cast<int>(left) : kChunk;
     T sums[2] = {};
-    if constexpr (kWidth == kEncoded) {
+    if constexpr (kWidth >= kEncoded) {
       run_by_warps(job.slot, rule, random, begin, count, thread, sums);
     } else {
       run_by_threads(job.slot, rule, random, begin, count, thread, sums);
@@ -132,37 +132,41 @@ struct Pass {
     }
   }
 
-  // A warp takes one block of codes at a time, and all its threads stay for the last one's scale.
+  // A warp takes whole blocks of codes, and all its threads stay for the last one's scale.
   __device__ __forceinline__ void run_by_warps(const Slot& slot, const Rule& rule,
                                                const RandomStream& random, int64_t begin, int count,
                                                int thread, T* sums) const {
-    static_assert(kLanes == kCodesOfThread);
+    const Format format = folded<kWidth>(slot.format);
     const bool plain = slot.walk < 0 && has_aligned_bytes(slot);
     TORCHOPS_KEEP_LOOP
-    for (int at = thread * kLanes; (at & -kCodeBlock) < count; at += kStride) {
+    for (int at = thread * kLanes; (at & -(kWarpSize * kLanes)) < count; at += kStride) {
       const int64_t index = begin + at;
       const int own = min(count - at, kLanes);
-      const bool packed = plain && own == kLanes;
-      uint64_t coarse[kMaxStates] = {};
-      const auto keep = [&](const auto& memory, int lane) {
-        TORCHOPS_UNROLL
-        for (int state = 0; state < kMaxStates; ++state)
-          coarse[state] |= memory.coarse(state) << 16 * lane;
-      };
+      const bool packed = is_fixed(kWidth) || (plain && own == kLanes);
+      Shorts<kLanes> coarse[kMaxStates] = {};
       if (packed) {
         Memory<kWidth, kLanes> pack;
         pack.template fetch<Rule>(slot, random, index, Offsets(index));
         apply(rule, pack, sums);
-        keep(pack, 0);
-      } else {
+        TORCHOPS_UNROLL
+        for (int state = 0; state < kMaxStates; ++state) coarse[state] = pack.coarse(state);
+      } else if constexpr (!is_fixed(kWidth)) {
         TORCHOPS_KEEP_LOOP
-        for (int i = 0; i < own; ++i) keep(run_element(slot, rule, random, index + i, sums), i);
+        for (int i = 0; i < own; ++i) {
+          const auto element = run_element(slot, rule, random, index + i, sums);
+          TORCHOPS_UNROLL
+          for (int state = 0; state < kMaxStates; ++state) {
+            set_lane(coarse[state], i, element.coarse(state).lanes[0]);
+          }
+        }
       }
-      if (!slot.format.has_codes()) continue;
+      if (!format.has_codes()) continue;
       TORCHOPS_UNROLL
       for (int state = 0; state < kMaxStates; ++state) {
         if (!contains(Rule::kWrites, Role(kState0 + state))) continue;
-        encode_block<HasFineCodes<Rule>>(slot, random, state, index, own, packed, coarse[state]);
+        const Codec codec{format.dtypes[kState0 + state] == DType::kInt8};
+        encode_block<HasFineCodes<Rule>>(slot, random, state, codec, index, own, packed,
+                                         coarse[state]);
       }
     }
   }

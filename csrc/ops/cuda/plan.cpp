@@ -8,8 +8,24 @@
 namespace torchops::cuda {
 namespace {
 
-Width width_of(const Format& format) {
+bool fits_fixed(const Slot& slot, Width width) {
+  const Format fixed = fixed_format(width);
+  if (slot.walk >= 0 || slot.numel % (kWarpSize * lanes_of(width)) != 0) return false;
+  for (int role = 0; role < kRoleCount; ++role) {
+    const DType dtype = slot.format.dtypes[role];
+    if (role > kState0 && role < kExtra && dtype == DType::kNone) continue;  // the rule has fewer
+    const uintptr_t pack_bytes = std::max(size_of(dtype), 1) * lanes_of(width);
+    if (dtype != fixed.dtypes[role]) return false;
+    if (reinterpret_cast<uintptr_t>(slot.data[role]) % pack_bytes != 0) return false;
+  }
+  return fixed.has_extra_bits() || slot.format.rounds_at_random(DType::kBFloat16);
+}
+
+Width width_of(const Slot& slot) {
+  const Format& format = slot.format;
   if (format.is_double()) return k64Bit;
+  if (format.has_codes() && fits_fixed(slot, kSevenBytes)) return kSevenBytes;
+  if (format.has_codes() && fits_fixed(slot, kSixBytes)) return kSixBytes;
   if (format.has_codes() || format.has_extra_bits()) return kEncoded;
   const bool narrow = std::ranges::any_of(format.dtypes, is_16_bit);
   const bool wide = std::ranges::count(format.dtypes, DType::kFloat32) > 0;
@@ -22,7 +38,7 @@ Width width_of(const Format& format) {
 Plan::Plan(const Batch& batch) {
   std::vector<int32_t> numbers[kWidthCount];
   for (int32_t number = 0; const Slot& slot : batch.slots) {
-    numbers[width_of(slot.format)].push_back(number++);
+    numbers[width_of(slot)].push_back(number++);
   }
   jobs.reserve(batch.slots.size());
   int64_t chunks = 0;

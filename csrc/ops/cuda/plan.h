@@ -1,4 +1,4 @@
-// Cuts a batch into chunks, one for each block. The cuts depend on sizes and dtypes alone, so the
+// Cuts a batch into chunks, one for each block. A tensor's cuts depend on its size alone, so the
 // order of every sum is the same on any GPU and at any address.
 #pragma once
 
@@ -14,15 +14,26 @@ inline constexpr int kChunk = 8192;
 
 // The widths of a slot's operands. Each has a kernel of its own, so that none pays for the
 // registers and the tests of another. A copy or a master makes a slot below float64 kMixed, and
-// codes or extra bits make it kEncoded.
-enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kEncoded, kWidthCount };
+// codes or extra bits make it kEncoded. The last two are the usual cases of kEncoded, with the
+// format fixed at compile time, aligned arrays, and no tail.
+enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kEncoded, kSevenBytes, kSixBytes, kWidthCount };
+
+TORCHOPS_INLINE constexpr bool is_fixed(Width width) { return width > kEncoded; }
+
+TORCHOPS_INLINE constexpr Format fixed_format(Width width) {
+  const bool has_extra_bits = width == kSevenBytes;
+  return {{DType::kBFloat16, DType::kBFloat16, DType::kInt8, DType::kByte, DType::kByte,
+           has_extra_bits ? DType::kInt8 : DType::kNone},
+          false,
+          has_extra_bits ? Stochastic::kOff : Stochastic::kBFloat16};
+}
 
 template <Width kWidth>
 using RealOf = std::conditional_t<kWidth == k64Bit, double, float>;
 
 // The elements in a pack: as many of the widest operand as fill a 16-byte access.
 TORCHOPS_INLINE constexpr int lanes_of(Width width) {
-  return width == k16Bit ? 8 : width == k64Bit ? 2 : 4;
+  return width == k16Bit || is_fixed(width) ? 8 : width == k64Bit ? 2 : 4;
 }
 
 // A slot with its place in the grid.

@@ -8,8 +8,9 @@ import torch
 
 from tests.cuda import limits
 from tests.cuda.optimizers import everything, with_all_widths
+from tests.ops import test_encodings
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS, Muon
+from tests.support.training import OPTIMIZERS, SEVEN_BYTES, Muon
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._declarations import COMPUTING_OPS
@@ -36,6 +37,24 @@ def test_conformance(op):
                 check.run()
                 assert seen.launches > 0 or check.name.endswith("empty list"), check.name
                 assert seen.waits == 0 or op == "adam_rollback"
+
+
+@pytest.mark.parametrize("extra_weight_bits", [0, 8])
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_the_kernels_with_a_fixed_format(kind, extra_weight_bits):
+    same_bits = test_encodings.test_aligned_whole_blocks_give_the_bits_of_any_other_tensor
+    same_bits(CPU, kind, extra_weight_bits)
+
+
+def test_the_usual_tensor_takes_the_kernel_with_fewer_instructions():
+    counts = []
+    for size in (8192, 8191):
+        optimizer = FusedAdam([param := torch.ones(size).bfloat16()], **SEVEN_BYTES)
+        param.grad = torch.ones_like(param)
+        with controlled() as seen:
+            optimizer.step()
+            counts.append(seen.instructions)
+    assert counts[0] < 0.7 * counts[1]
 
 
 @pytest.mark.parametrize("name", limits.CASES)

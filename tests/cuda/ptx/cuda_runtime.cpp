@@ -3,6 +3,7 @@
 #include <cstring>
 #include <map>
 #include <mutex>
+#include <utility>
 
 #include "runtime.h"
 
@@ -37,6 +38,7 @@ void run(Launch& launch) {
   for (int64_t i = 0; i < count; ++i) {
     launch.run_block(launch.blocks - (controls.backwards ? i + 1 : count - i), controls.backwards);
   }
+  controls.instructions += std::exchange(launch.instructions, 0);
 }
 
 void launch(const std::string& name, Dimensions grid, Dimensions block, const char* argument) {

@@ -36,6 +36,7 @@ class Controls(ctypes.Structure):
             "waits",
             "allocations",
             "nanoseconds",  # while the device was current: planning and launching
+            "instructions",  # summed over the threads
         )
     ]
 

@@ -80,6 +80,7 @@ void Warp::run() {
     for (;; ++at) {
       instruction = &code.at(at);
       taken = lanes;
+      launch.instructions += std::popcount(lanes);
       if (instruction->guard >= 0) {
         const Row& guard = registers[instruction->guard];
         for_each_lane(lanes, [&](int lane) {

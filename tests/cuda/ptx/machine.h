@@ -96,6 +96,7 @@ struct Launch {
   int64_t blocks;
   int threads;
   Ranges readable, writable;
+  int64_t instructions = 0;  // that all its threads have run
 
   void run_block(int64_t block, bool backwards);
 };

@@ -19,11 +19,12 @@ class DecodedBlock {
     for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
       const char* codes = span.data[kState0 + state] + index;
       const int scale = span.scales[state][index / kCodeBlock];
-      if constexpr (kFine) return decode_fine(codes, scale, values_[state]);
-#pragma GCC unroll 16
-      for (int i = 0; i < kVectors; ++i) {
-        values_[state][i] = codec.decode(load_bytes(codes + i * kHalves), scale);
+      Halves* values = values_[state];
+      if constexpr (kFine) return decode_fine(codes, scale, values);
+      if (any_lane(largest_bytes<kCodeBlock>(codes, ~codec.top()) == 0xff)) [[unlikely]] {
+        return decode_with_infinities(codec, codes, scale, values);
       }
+      decode_block<false>(codec, codes, scale, values);
     });
   }
 
@@ -31,32 +32,87 @@ class DecodedBlock {
   TORCHOPS_INLINE void encode(const Span& span, int64_t index) const {
     for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
       const Halves* values = values_[state];
-      Halves largest{};
-#pragma GCC unroll 16
-      for (int i = 0; i < kVectors; ++i) {
-        const auto rank = as<Halves>(Codec::rank(as<UnsignedHalves>(values[i])));
-        largest = rank > largest ? rank : largest;
-      }
-      const int rank = largest_lane(largest);
-      const int scale = kFine ? FineCodec::scale(rank) : codec.scale(rank);
-      span.scales[state][index / kCodeBlock] = scale;
       char* codes = span.data[kState0 + state] + index;
-      if constexpr (kFine) return encode_fine(values, scale, span.random, index, codes);
-#pragma GCC unroll 8
-      for (int i = 0; i < kVectors; i += 2) {
-        store_bytes(codes + i * kHalves, codec.encode(values[i], scale),
-                    codec.encode(values[i + 1], scale));
+      uint8_t& scale = span.scales[state][index / kCodeBlock];
+      if constexpr (kFine) {
+        scale = FineCodec::scale(largest_rank(values));
+        encode_fine(values, scale, span.random, index, codes);
+      } else if (!encode_ordinary(codec, values, scale, codes)) [[unlikely]] {
+        encode_any(codec, values, scale, span.random, index, codes);
       }
-      if (!codec.is_signed) return;
-      Halves below_range{};
-#pragma GCC unroll 16
-      for (int i = 0; i < kVectors; ++i) below_range |= Codec::is_below_range(values[i], scale);
-      if (any_lane(below_range)) raise_some(values, scale, span.random, index, codes);
     });
   }
 
  private:
   static constexpr int kVectors = kCodeBlock / kHalves;
+
+  template <bool kMayBeInfinite>
+  TORCHOPS_INLINE static void decode_block(Codec codec, const char* from, int scale, Halves* to) {
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors; ++i, from += kHalves) {
+      const Halves codes = codec.is_signed ? load_signed_bytes(from) : load_bytes(from);
+      to[i] = codec.decode<kMayBeInfinite>(codes, scale);
+    }
+  }
+
+  template <bool kMayBeInfinite>
+  TORCHOPS_INLINE static void encode_block(Codec codec, const Halves* from, int scale, char* to) {
+#pragma GCC unroll 8
+    for (int i = 0; i < kVectors; i += 2) {
+      store_bytes(to + i * kHalves, codec.encode<kMayBeInfinite>(from[i], scale),
+                  codec.encode<kMayBeInfinite>(from[i + 1], scale));
+    }
+  }
+
+  // Fails if the block has an infinity, or a signed value below its range.
+  TORCHOPS_INLINE static bool encode_ordinary(Codec codec, const Halves* from, uint8_t& scale,
+                                              char* to) {
+    Halves values[kVectors], largest{};  // a copy, which no store can change
+    UnsignedHalves least = ~UnsignedHalves{};
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors; ++i) {
+      const Halves steps = Codec::steps(values[i] = from[i]);
+      largest = steps > largest ? steps : largest;
+      least = Codec::smaller(least, as<UnsignedHalves>(steps) - 1);  // 0 wraps around
+    }
+    const int rank = Codec::rank(largest_lane(largest) << 4), found = codec.scale(rank);
+    if (rank > INT16_MAX) return false;
+    if (codec.is_signed && any_lane(least < static_cast<uint16_t>(8 * found))) return false;
+    scale = found;
+    encode_block<false>(codec, values, found, to);
+    return true;
+  }
+
+  TORCHOPS_INLINE static int largest_rank(const Halves* values) {
+    Halves largest{};
+#pragma GCC unroll 16
+    for (int i = 0; i < kVectors; ++i) {
+      const auto rank = as<Halves>(Codec::rank(as<UnsignedHalves>(values[i])));
+      largest = rank > largest ? rank : largest;
+    }
+    return largest_lane(largest);
+  }
+
+  // Few blocks come to these two, so they stay out of the loop.
+  __attribute__((noinline)) static void decode_with_infinities(Codec codec, const char* from,
+                                                               int scale, Halves* to) {
+    decode_block<true>(codec, from, scale, to);
+  }
+
+  __attribute__((noinline)) static void encode_any(Codec codec, const Halves* from, uint8_t& scale,
+                                                   RandomStream random, uint32_t index, char* to) {
+    const int found = scale = codec.scale(largest_rank(from));
+    encode_block<true>(codec, from, found, to);
+    if (!codec.is_signed) return;
+    uint8_t codes[kCodeBlock];
+    uint16_t values[kCodeBlock];
+    memcpy(values, from, sizeof values);
+    memcpy(codes, to, sizeof codes);
+    for (uint32_t i = 0; i < kCodeBlock; ++i) {
+      codes[i] |= Codec::rises(values[i], found, random.draw(index + i));
+    }
+    memcpy(to, codes, sizeof codes);
+  }
 
   // Plain loops over local arrays, which the compiler vectorizes: Muon's time is in its products.
   TORCHOPS_INLINE static void decode_fine(const char* from, int scale, Halves* to) {
@@ -74,19 +130,6 @@ class DecodedBlock {
     memcpy(values, from, sizeof values);
     for (uint32_t i = 0; i < kCodeBlock; ++i) {
       codes[i] = FineCodec::encode(values[i], scale, random.draw(index + i));
-    }
-    memcpy(to, codes, sizeof codes);
-  }
-
-  // Few blocks come here, so it stays out of the loop.
-  __attribute__((noinline)) static void raise_some(const Halves* from, int scale,
-                                                   RandomStream random, uint32_t index, char* to) {
-    uint8_t codes[kCodeBlock];
-    uint16_t values[kCodeBlock];
-    memcpy(values, from, sizeof values);
-    memcpy(codes, to, sizeof codes);
-    for (uint32_t i = 0; i < kCodeBlock; ++i) {
-      codes[i] |= Codec::rises(values[i], scale, random.draw(index + i));
     }
     memcpy(to, codes, sizeof codes);
   }

@@ -62,7 +62,7 @@ struct OrderedMemory {
   }
 
   TORCHOPS_INLINE Pair<uint32_t> draw() const {
-    return span.random.draw(Pair<uint32_t>(index) + Pair<uint32_t>::lane_numbers());
+    return span.random.draw(index, Pair<uint32_t>::lane_numbers());
   }
 
   TORCHOPS_INLINE void store_high(Role role, Pair<uint32_t> bits) const {
@@ -141,17 +141,16 @@ struct EvenOddMemory {
   }
 
   TORCHOPS_INLINE void store_high(Role role, Pair<uint32_t> bits) const {
-    blend_halves(bits.a >> 16, bits.b).store(address(role));
+    high_halves_in_turn(bits.a, bits.b).store(address(role));
   }
 
   TORCHOPS_INLINE Pair<uint32_t> load_extra() const {
-    const auto both = as<Words::Raw>(load_bytes(span.data[kExtra] + index));
-    return {signed_high(Words::of(both << 24)), signed_high(Words::of(both << 8))};
+    const Halves both = load_signed_bytes(span.data[kExtra] + index);
+    return {times_256<0>(both), times_256<1>(both)};
   }
 
   TORCHOPS_INLINE void store_extra(Pair<uint32_t> bits) const {
-    const Words both = blend_halves(bits.a >> 8, Words::of(bits.b.raw << 8));
-    store_bytes(span.data[kExtra] + index, as<Halves>(both.raw) & 0xff);
+    store_second_bytes_in_turn(span.data[kExtra] + index, bits.a, bits.b);
   }
 
   TORCHOPS_INLINE char* address(Role role) const {
@@ -164,7 +163,7 @@ struct EvenOddMemory {
 
   TORCHOPS_INLINE Pair<uint32_t> draw() const {
     const Words even = Words::lane_numbers() * Words(2);
-    return span.random.draw(Pair<uint32_t>(index) + Pair<uint32_t>(even, even + Words(1)));
+    return span.random.draw(index, Pair<uint32_t>(even, even + Words(1)));
   }
 
   // Stochastic rounding has been applied by now. NaN needs no care: one that comes of bfloat16

@@ -47,12 +47,17 @@ TORCHOPS_INLINE Pair<T> sqrt(Pair<T> x) {
   return {sqrt(x.a), sqrt(x.b)};
 }
 
-#if defined(__AVX2__) && !defined(__AVX512F__)
+#if defined(__AVX2__)
 // One instruction in place of two: it gives its second operand for a NaN.
 TORCHOPS_INLINE Pair<float> nan_to_infinity(Pair<float> x) {
-  const auto infinity = Floats(INFINITY).raw;
-  return {Floats::of(_mm256_min_ps(x.a.raw, infinity)),
-          Floats::of(_mm256_min_ps(x.b.raw, infinity))};
+  const auto bounded = [](Floats half) __attribute__((always_inline)) {
+#if defined(__AVX512F__)
+    return Floats::of(_mm512_maskz_min_ps(-1, half.raw, Floats(INFINITY).raw));
+#else
+    return Floats::of(_mm256_min_ps(half.raw, Floats(INFINITY).raw));
+#endif
+  };
+  return {bounded(x.a), bounded(x.b)};
 }
 #endif
 
