@@ -19,6 +19,7 @@ SUITES = [
     "fitting",
     "under_trainer",
     "muon",
+    "more_rules",
     "compile_time",
     "compat",
     "zenflow",

@@ -46,6 +46,8 @@ class Kernel(NamedTuple):
     measure_op: str | None
     """With `finish_op`, the halves of a step that needs sums over each whole tensor."""
     finish_op: str | None
+    factored: bool
+    """Whether its ops take `statistics`. See Note [Factored rules] in csrc/ops/common/factors.h."""
 
 
 class Op(NamedTuple):

@@ -1,5 +1,6 @@
 """DTensor parameters: the ops get each rank's own shard, and norms are summed over the ranks."""
 
+import functools
 import math
 from collections.abc import Sequence
 from typing import Any
@@ -130,3 +131,22 @@ def first_position(param: Any) -> int:
             largest_shard[placement.dim] = -(-largest_shard[placement.dim] // parts)
             shard_number = shard_number * parts + mesh.get_local_rank(mesh_dim)
     return shard_number * math.prod(largest_shard)
+
+
+def indices_of_shard(param: Any) -> tuple[torch.Tensor, ...]:
+    """For each dimension, which of the whole tensor's indices this rank has. They broadcast."""
+    return _indices_of_shard(param.device_mesh, param.placements, param.shape, local(param).device)
+
+
+@functools.lru_cache(maxsize=1024)
+def _indices_of_shard(mesh: Any, placements: Any, shape: torch.Size, device: torch.device) -> Any:
+    from torch.distributed.tensor import Replicate, distribute_tensor
+
+    found = []
+    for dim, size in enumerate(shape):
+        whole = torch.arange(size).view([size if d == dim else 1 for d in range(len(shape))])
+        along = [each if getattr(each, "dim", None) == dim else Replicate() for each in placements]
+        found.append(
+            distribute_tensor(whole, mesh, along, src_data_rank=None).to_local().to(device)
+        )
+    return tuple(found)

@@ -22,9 +22,9 @@ PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0
 ENTRIES = {
     name: op.rule
     for name, op in OPS.items()
-    if op.action == "step" and op.rule.op and name != FIRST_PASS.op
+    if op.action == "step" and op.rule.op and name != FIRST_PASS.op and not op.rule.factored
 }
-"""Each op that takes a step forward, and its rule."""
+"""Each op that takes a step forward with state in the parameter's shape, and its rule."""
 FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
 
 

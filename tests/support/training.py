@@ -26,16 +26,36 @@ class Muon(optim.FusedMuon):
         super().__init__(params, *arguments, **{"weight_decay": 0.0, "use_muon": True, **options})
 
 
+class MomentumAdafactor(optim.FusedAdafactor):
+    def __init__(self, params, *arguments, **options):
+        like_transformers = {"beta1": 0.8, "scale_parameter": False, "relative_step": False}
+        super().__init__(params, *arguments, **{**like_transformers, **options})
+
+
+class ElementwiseAdam(optim.ElementwiseOptimizer):
+    states = {"exp_avg": optim.State(), "exp_avg_sq": optim.State(never_negative=True)}
+    hyperparameters = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+
+    @staticmethod
+    def update(weight, grad, state, step, lr, betas, eps, weight_decay):
+        mean = betas[0] * state["exp_avg"] + (1 - betas[0]) * grad
+        variance = betas[1] * state["exp_avg_sq"] + (1 - betas[1]) * grad * grad
+        root = variance.sqrt() * (1 - betas[1] ** step) ** -0.5 + eps
+        movement = lr / (1 - betas[0] ** step) * (mean / root) + lr * weight_decay * weight
+        return weight - movement, {"exp_avg": mean, "exp_avg_sq": variance}
+
+
 CLASSES = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
-OPTIMIZERS = [
-    make for make in CLASSES if make not in (optim.FusedAdamW, optim.FusedSGD, optim.FusedMuon)
-]
-OPTIMIZERS += [Amsgrad, MomentumSGD, Muon]
+_OTHERWISE = (optim.FusedAdamW, optim.FusedSGD, optim.FusedMuon, optim.FusedAdafactor)
+OPTIMIZERS = [make for make in CLASSES if make not in _OTHERWISE]
+OPTIMIZERS += [Amsgrad, MomentumSGD, Muon, MomentumAdafactor, ElementwiseAdam]
 """One for each rule that keeps state."""
 
 
 def torchs_class(make):
     """The one with the same formula, and its options for that; None if torch has none."""
+    if make in (MomentumAdafactor, ElementwiseAdam):
+        return None
     name = next(kind for kind in make.__mro__ if kind in CLASSES).__name__.removeprefix("Fused")
     theirs = getattr(torch.optim, "AdamW" if name == "Adam" else name, None)
     if theirs is None or name == "Muon":  # torch's takes matrices alone

@@ -143,7 +143,7 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
         if len(theirs["params"]) != len(ours["params"]):
             refuse(owner, name, f"{len(ours['params'])} parameters", len(theirs["params"]))
         # optimi's have our names for the moments, but store them with the bias taken out.
-        if "beta1" in theirs and "betas" not in theirs:
+        if "beta1" in theirs and "betas" not in theirs and "beta1" not in ours:
             expected = "a group of torch's, DeepSpeed's or ours, with 'betas'"
             refuse(owner, name, expected, "one with 'beta1', whose moments may mean something else")
 
@@ -188,7 +188,10 @@ def _take_states(
         as_text = unclaimed.pop(str(key), None)  # JSON and safetensors have no other keys
         if saved := unclaimed.pop(key, as_text):
             where = f"state_dict['state'][{key!r}]"
-            state = {"step": count, **peers.translated(saved, rules.buffers)}
+            state = {
+                "step": count,
+                **peers.translated(rules.translated_state(saved), rules.buffers),
+            }
             states[param] = _checked_state(owner, where, state, param, rules)
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay

@@ -62,6 +62,7 @@ def for_case(op: str, case: Case, samples: Sequence[Sample], device: torch.devic
         else None,
         "rounding_keys": [s.rounding_key for s in samples] if draws else None,
         "copies": each("p_copy"),
+        "statistics": [s.operands[name].tensor for s in samples for name in s.statistic_names],
     }
     for role in ("param", "grad", "step", *(rule.states if rule else ())):
         values[f"{role}s"] = each(role)

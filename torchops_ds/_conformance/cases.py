@@ -42,7 +42,7 @@ class Case(Hyperparameters):
     stale_masters: bool = False
     stochastic_rounding: bool = False
     rounds_float16: bool = False
-    """Stochastic rounding takes it in as well, as it does in the ops' twins."""
+    """Stochastic rounding takes it in as well, as it does in `_list_step_`."""
     encoded: bool = False
     codes: bool = False
     extra_bits: int = 0
@@ -105,7 +105,7 @@ def _declared(rule: Kernel | None) -> Iterator[tuple[str, Case]]:
     """Each flag turned over, and each scalar at 0."""
     for declared in rule.inputs if rule else ():
         value: Any = not declared.preset if declared.kind == "flag" else 0.0
-        if declared.kind != "number":
+        if declared.kind != "number" and declared.valid.low <= value:
             yield f"{declared.name}={value}", Case(**{declared.name: value})
 
 
@@ -181,6 +181,20 @@ def _layouts() -> dict[str, Case]:
     }
 
 
+def _matrices() -> dict[str, Case]:
+    """For a factored rule."""
+    shapes = [(300, 45), (3, 2100), (2, 3, 40, 33), (5, 4, 3, 3), (1, 1), (600, 2), (0, 3)]
+    bare: dict[str, Any] = {"relative_step": False, "scale_parameter": False, "default_eps1": True}
+    return {
+        "bands and stacks": Case(shapes=shapes),
+        "bands and stacks, in 16 bits": Case(shapes=shapes, dtypes=_BF16, stochastic_rounding=True),
+        "bands and stacks, in float64": Case(shapes=shapes, dtypes=_FP64),
+        "rows across chunks": Case(shapes=[(530, 1001)], **bare),
+        "a variance below eps1": Case(shapes=shapes[:3], eps1=0.8),
+        "no gradient, and eps1 added": Case(shapes=shapes[:3], zeros=("grad", "states"), **bare),
+    }
+
+
 ENCODED = dataclasses.replace(
     EVERYTHING, masters=False, stochastic_rounding=False, encoded=True, codes=True, extra_bits=8
 )
@@ -243,6 +257,8 @@ def all_cases(rule: Kernel | None) -> Iterator[tuple[str, str, Case]]:
     """Each case with its topic and name."""
     options = _options() | dict(_declared(rule))
     topics = {"dtypes": _dtypes(), "options": options, "sizes": _sizes(), "layouts": _layouts()}
+    if rule and rule.factored:
+        topics["layouts"] |= _matrices()
     for topic, cases in topics.items():
         for name, case in cases.items():
             yield topic, name, case

@@ -125,6 +125,10 @@ def faults_of(op: str, device: torch.device) -> dict[str, Fault]:
         faults["a tensor written twice"] = (written, lambda x: [*x[:-1], x[0]])
     if device.type != "cpu":
         faults["a gradient on the CPU"] = ("grads", _last(lambda x: x.cpu()))
+    if rule and rule.factored:
+        faults["a statistic that is too short"] = ("statistics", _last(lambda x: x[:-1]))
+        faults["a statistic in 16 bits"] = ("statistics", _last(lambda x: x.half()))
+        faults["too few statistics"] = ("statistics", lambda x: x[:-1])
     if op == "adam_rollback":
         faults["a beta of 0"] = ("beta2", lambda x: 0.0)
         faults["an infinite gradient"] = ("grads", lambda x: x * math.inf)

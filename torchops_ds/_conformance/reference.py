@@ -30,6 +30,13 @@ class Hyperparameters:
     dampening: float = 0.3
     nesterov: bool = False
     lr_decay: float = 0.2
+    beta2_decay: float = -0.7
+    eps1: float = 0.05
+    eps2: float = 0.2
+    d: float = 0.9
+    scale_parameter: bool = True
+    relative_step: bool = True
+    default_eps1: bool = False
     ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
@@ -118,6 +125,44 @@ def adagrad(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameter
     g = g + h.weight_decay * p
     total = states[0] + g**2
     return Result(p - h.lr / (1 + (step - 1) * h.lr_decay) * g / (total.sqrt() + h.eps), [total])
+
+
+def adafactor_eps1(h: Hyperparameters, dtype: torch.dtype) -> float:
+    """`dtype` is that of the statistics."""
+    return h.eps1 if not h.default_eps1 else torch.finfo(dtype).eps if h.relative_step else 1e-30
+
+
+def adafactor_statistics(
+    g: Tensor, statistics: States, step: float, h: Hyperparameters, eps1: float
+) -> tuple[States, Tensor]:
+    """The new statistics, and the variance that they estimate."""
+    squares, taken = g**2 + (0 if h.relative_step else eps1), step**h.beta2_decay
+    if not g.numel():
+        return statistics, squares
+    if g.dim() < 2:
+        return [variance := (1 - taken) * statistics[0] + taken * squares], variance
+    rows, columns = (
+        (1 - taken) * old + taken * squares.mean(dim, keepdim=True)
+        for old, dim in zip(statistics, (-1, -2), strict=True)
+    )
+    mean = rows.mean(-2, keepdim=True).clamp(min=eps1 if h.relative_step else 0)
+    return [rows, columns], rows @ columns / mean
+
+
+def adafactor_direction(g: Tensor, variance: Tensor, h: Hyperparameters, eps1: float) -> Tensor:
+    return g / variance.clamp(min=max(eps1**2 * h.relative_step, 1e-300)).sqrt()
+
+
+def adafactor(
+    p: Tensor, u: Tensor, states: States, step: float, h: Hyperparameters, norms: Sequence[float]
+) -> Result:
+    """From the direction, and the norms of the weight and of that. A state is the momentum."""
+    size, excess = (each / math.sqrt(max(p.numel(), 1)) for each in norms)
+    step_size = min(h.lr, step**-0.5) if h.relative_step else h.lr
+    step_size *= (max(h.eps2, size) if h.scale_parameter else 1) / max(1, excess / h.d)
+    new = [h.beta1 * mean + (1 - h.beta1) * step_size * u for mean in states]
+    moved = p * (1 - h.lr * h.weight_decay) - (new[0] if new else step_size * u)
+    return Result(moved, new, step_size)
 
 
 def muon_direction(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:

@@ -47,6 +47,7 @@ class Sample:
                 values, scales = self._nearest_codes(name, values)
                 self.put(f"{name} scales", scales)
             self.put(name, values if case.codes else values.to(dtypes.state), case.state_layout)
+        self.statistic_names = self._put_statistics() if rule and rule.factored else []
         self.put("step", torch.tensor(step - 1.0))
         if case.masters and dtypes.param in NARROW_DTYPES:
             weight = weight.float()
@@ -168,6 +169,18 @@ class Sample:
         values = 2 * torch.rand(shape, dtype=torch.float64, generator=self._generator) - 1
         return torch.zeros_like(values) if role in self.case.zeros else values + values.sign() / 4
 
+    def _put_statistics(self) -> list[str]:
+        values = (
+            self._draw("states").abs().to(torch.promote_types(self.dtypes.param, torch.float32))
+        )
+        parts = {"variance": values}
+        if values.dim() >= 2:
+            means = (values.mean(dim, keepdim=True).nan_to_num() for dim in (-1, -2))
+            parts = dict(zip(("row_var", "col_var"), means, strict=True))
+        for name, part in parts.items():
+            self.put(name, part)
+        return list(parts)
+
     def _nearest_codes(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
         if not self._is_fine:
             dtype = torch.int8 if name in reference.SIGNED_STATES else torch.uint8
@@ -176,10 +189,10 @@ class Sample:
         return formats.encode_fine(values, scales, 0.5), scales
 
     def _bits(self) -> Tensor:
-        role = self.state_names[0] if self.case.codes and self.state_names else "param"
-        return random_bits.draw(
-            self.operands[role].before, self.rounding_key, torch.tensor(self.step)
-        )
+        ordered = self.operands["param"].before
+        if self.statistic_names or (self.case.codes and self.state_names):
+            ordered = ordered.contiguous()
+        return random_bits.draw(ordered, self.rounding_key, torch.tensor(self.step))
 
     def _round(self, role: str, values: Tensor) -> Tensor:
         dtype, case = self.operands[role].before.dtype, self.case

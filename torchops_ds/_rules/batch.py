@@ -86,6 +86,8 @@ class Batch:
         self.stochastic = False
         self.needs_private_op = False
         """Whether it has what the public ops do not take. See `_list_step_` in ops.cpp."""
+        self.fuses = False
+        """Whether the user has compiled this step, so that a stage in Python may compile its work."""
         self.passed: Any = None
         """What the last stage has left for the next one, or for the optimizer's reports."""
 

@@ -114,9 +114,11 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
         op, numbers = torch.ops.deepspeed._list_step_.default, [float(x) for x in others.values()]
         tensors = [batch.params, batch.grads, _joined(states), batch.steps]
         arguments = [LIST_OPS.index(name), *tensors, scalars, numbers, *sums]
+        options["statistics"] = _statistics(batch) if kernel.factored else None
     else:
         op = getattr(torch.ops.deepspeed, name).default
-        arguments = [batch.params, batch.grads, *states, batch.steps, *scalars, *sums]
+        written = [*states, _statistics(batch)] if kernel.factored else states
+        arguments = [batch.params, batch.grads, *written, batch.steps, *scalars, *sums]
         options.update(others)
     if torch.compiler.is_compiling():
         result = op(*arguments, **options)
@@ -129,6 +131,7 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
             batch.steps,
             options["master_params"],
             options.get("scales"),
+            _statistics(batch) if kernel.factored else None,
         ]
         for each in (
             written if batch.params is batch.whole_params else [*written, batch.whole_params]
@@ -147,6 +150,8 @@ def check(batch: Batch, controls: Controls, gate: Tensor, host_state: bool) -> N
     options.update(scalars_on(batch.place.device, controls), stochastic_rounding=batch.stochastic)
     if not (is_native := batch.is_native()):
         options["scales"] = None
+    if kernel.factored and batch.place.sharding is None:  # else they are not the shards'
+        options["statistics"] = _statistics(batch)
     lists = batch.params, batch.grads or None, _joined(states) if is_native else None, batch.steps
     op = torch.ops.deepspeed._check_step_.default
     op(gate, kernel.number, *lists, scalars, host_state=host_state, **options)
@@ -154,6 +159,12 @@ def check(batch: Batch, controls: Controls, gate: Tensor, host_state: bool) -> N
 
 def _joined(lists: list[list[Tensor]]) -> list[Tensor]:
     return [tensor for each in lists for tensor in each]
+
+
+def _statistics(batch: Batch) -> list[Tensor]:
+    """The buffers that have shapes of their own, parameter by parameter."""
+    keys = [codec.key for codec in batch.codecs.values() if codec.arrays[0].shape is not None]
+    return [batch.arrays[key][i] for i in range(len(batch.params)) for key in keys]
 
 
 def _state_arguments(kernel: Kernel, batch: Batch) -> tuple[list[list[Tensor]], dict[str, Any]]:
@@ -178,7 +189,10 @@ def _call_on_floats(name: str, controls: Controls, batch: Batch) -> Tensor | Non
         }
         floats = {n: [codec.decode(stored[n])] for n, codec in one.codecs.items()}
         bits = random_bits.draw(one.params[0].contiguous(), one.rounding_keys[0], one.steps[0] + 1)
-        codecs = {n: Floats(Array(n, torch.float32)) for n in floats}
+        codecs = {
+            n: Floats(Array(n, torch.float32, shape=codec.arrays[0].shape))
+            for n, codec in one.codecs.items()
+        }
         results.append(call_op(name, controls, one.changed(codecs=codecs, arrays=floats)))
         for n, codec in one.codecs.items():
             for array, new in zip(stored[n], codec.encode(floats[n][0], bits), strict=True):

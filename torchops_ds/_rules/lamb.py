@@ -7,7 +7,7 @@ from .kernels import Step, op_stage, rule_of_kernel
 from .rule import Kind, Stage
 
 
-def _sum_over_shards(step: Step, batches: list[Batch]) -> None:
+def sum_over_shards(step: Step, batches: list[Batch]) -> None:
     """One all-reduce serves all tensors of all groups."""
     sharding, local = batches[0].place.sharding, [batch.passed for batch in batches]
     assert sharding is not None
@@ -20,7 +20,7 @@ _ONE_OP = rule_of_kernel("lamb")
 LAMB = _ONE_OP._replace(
     stages=(
         op_stage(Kind.REDUCE, _ONE_OP.kernel.measure_op),  # the moments, and the squared norms
-        Stage(Kind.REDUCE, _sum_over_shards),
+        Stage(Kind.REDUCE, sum_over_shards),
         op_stage(Kind.ELEMENTWISE, _ONE_OP.kernel.finish_op),  # the weights, and the trust ratios
     ),
     reports=True,

@@ -37,5 +37,8 @@ class Rule(NamedTuple):
     rounds: Callable[[list[Any]], Iterator[list[Any]]] | None = None
     """Cuts batches into smaller ones that take all stages in turn, to bound a workspace."""
 
+    shards_are_traceable: bool = True
+    """Whether a graph can hold its stages for DTensors."""
+
     def has(self, kind: Kind) -> bool:
         return any([stage.kind is kind for stage in self.stages])

@@ -46,6 +46,10 @@ class RuleSet:
         """A checkpoint's group, which another class may have written, with our keys."""
         return theirs
 
+    def translated_state(self, saved: Entries) -> Entries:
+        """The same for a parameter's state."""
+        return saved
+
     def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
         """Those that a checkpoint's state must have."""
         return self.rules[0].buffers

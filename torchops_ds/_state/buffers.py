@@ -21,7 +21,8 @@ class Buffer:
         name: its key in `optimizer.state[param]`, when it is stored as floats.
         never_negative: a codec need spend no bit on its sign.
         needs_precision: a codec should give up range for bits of mantissa.
-        shape: gives its shape from the parameter's, if they differ. It then stays float32.
+        shape: makes it a statistic, and gives its shape from the parameter's. A statistic has
+            32 bits at least, and every rank has all of it.
     """
 
     def __init__(
@@ -32,9 +33,10 @@ class Buffer:
         shape: Shape | None = None,
     ) -> None:
         self.name, self.never_negative, self.needs_precision = name, never_negative, needs_precision
-        own_shape = shape and Floats(Array(name, torch.float32, shape=shape))
+        wide = shape and Floats(Array(name, torch.float64, shape=shape))
+        usual = shape and Floats(Array(name, torch.float32, shape=shape))
         self.codecs: dict[Any, Any] = {
-            dtype: own_shape or codec
+            dtype: (wide if dtype == torch.float64 else usual) or codec
             for kind in StateCodec.kinds
             for dtype in kind.state_dtypes
             if (codec := kind.offered_for(self, dtype))

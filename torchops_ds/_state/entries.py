@@ -42,7 +42,8 @@ class _Order(NamedTuple):
     def need(self) -> Need:
         like, value = _shards.local(self.param), self.value
         if self.array.is_small():
-            like = torch.empty((), device=like.device).expand(self.array.shape_beside(like.shape))
+            beside = like.shape if self.array.shape is None else self.param.shape
+            like = torch.empty((), device=like.device).expand(self.array.shape_beside(beside))
         elif self.row_major:
             like = in_row_major_order(like)
         value = _shards.part_for(self.param, value) if isinstance(value, torch.Tensor) else value

@@ -34,13 +34,21 @@ def key_moved_on(key: int, elements: int) -> int:
     return key >> 32 << 32 | (key + elements) % 2**32
 
 
+def stream(rounding_key: int, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """The `start` and the `key` of one tensor in one step."""
+    name, count = rounding_key >> 32 & _WORD, step.to(torch.int64)
+    start = _scramble(name, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
+    return start, _scramble(count, _scramble(name, 0x9E3779B9))
+
+
+def bits_at(positions: torch.Tensor, start: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+    spread = _times((positions + start) & _WORD, 0x85EBCA6B)
+    return _times(spread ^ spread >> 13 ^ key, 0xC2B2AE35)
+
+
 def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Tensor:
     """32 random bits for each element."""
-    stream, count = rounding_key >> 32 & _WORD, step.to(torch.int64)
-    key = _scramble(count, _scramble(stream, 0x9E3779B9))
-    start = _scramble(stream, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
-    spread = _times((_positions(param) + start) & _WORD, 0x85EBCA6B)
-    return _times(spread ^ spread >> 13 ^ key, 0xC2B2AE35)
+    return bits_at(_positions(param), *stream(rounding_key, step))
 
 
 def remixed_dither(bits: torch.Tensor) -> torch.Tensor:

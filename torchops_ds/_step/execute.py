@@ -153,5 +153,6 @@ def _call_opaque_op(plan: Plan, controls: Controls, of_params: torch.Tensor | No
         [grad for batch in plan.batches for grad in batch.grads],
         [x for batch in plan.batches for x in batch.inputs.values() if isinstance(x, torch.Tensor)],
         of_params,
+        fuses=torch.compiler.is_compiling(),
         **controls,
     )

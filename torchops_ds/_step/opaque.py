@@ -17,7 +17,7 @@ from .plan import plan_batches, tokens
 SCHEMA = (
     "_opaque_step_(Tensor(z!) token, int[] members, Tensor(a!)[] params, Tensor[] grads, "
     "Tensor[] scalars, Tensor(b!)? reports, *, Tensor? grad_scale=None, Tensor? found_inf=None, "
-    "Tensor? grad_norm=None, float max_grad_norm=0.) -> ()"
+    "Tensor? grad_norm=None, float max_grad_norm=0., bool fuses=False) -> ()"
 )
 """For each batch, `members` has its group's number, its length, and its indices in the group."""
 
@@ -30,6 +30,8 @@ def _opaque_step_(
     grads: list[torch.Tensor],
     scalars: list[torch.Tensor],
     of_params: torch.Tensor | None,
+    *,
+    fuses: bool = False,
     **controls: Any,
 ) -> None:
     check_token("_opaque_step_", token)
@@ -42,6 +44,7 @@ def _opaque_step_(
         firsts = options.first_numbers(context.groups)
         found = batches.collect(context, chosen, firsts, with_grads=False)
         for batch in found:  # the graph's tensors count, which may be newer than the groups'
+            batch.fuses = fuses
             batch.params = [next(each_param) for _ in batch.whole_params]
             batch.grads = [next(each_grad) for _ in batch.whole_params]
             for name, value in batch.inputs.items():

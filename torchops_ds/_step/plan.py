@@ -165,9 +165,8 @@ def _why_no_graph_may_see(context: Context, batches: list[Batch]) -> str:
         return "the state is on the host"
     for batch in batches:
         group, dtype = context.groups[batch.group_number], batch.params[0].dtype
-        if batch.rule.op is None or (
-            batch.place.sharding is not None and context.rules.has_matrices
-        ):
+        is_traceable = batch.place.sharding is None or batch.rule.shards_are_traceable
+        if batch.rule.op is None or not is_traceable:
             return "its stages are Python that a graph cannot hold"
         if not all([buffer.codec_for(group, dtype).is_native for buffer in batch.rule.buffers]):
             return "the kernels do not know the state's codec"

@@ -96,3 +96,17 @@ def inductor_is_copying_an_offset_input() -> bool:
         and any(user.target is aten.clone.default for user in node.users)
         for node in module.graph.find_nodes(op="call_function", target=aten.as_strided.default)
     )
+
+
+def compile_with_dynamic_rows(function: Callable[..., None]) -> Callable[..., None]:
+    """The result first takes the tensors whose first size varies, and then `function`'s arguments."""
+    import torch._dynamo
+
+    compiled = torch.compile(function, dynamic=False)
+
+    def run(varying: list[torch.Tensor], *arguments: Any) -> None:
+        for tensor in varying:
+            torch._dynamo.maybe_mark_dynamic(tensor, 0)
+        compiled(*arguments)
+
+    return run

@@ -6,12 +6,16 @@ from torch.optim.optimizer import ParamsT
 
 from .._checks import refuse, switch
 from .._rules import rule_sets
+from .._rules.adafactor import AdafactorRules
 from .._values import Group, Scalar
 from ..swap._arguments import PathArgument, encoded_path
 from ._base import FusedOptimizer
+from ._elementwise import ElementwiseOptimizer, State
 from ._muon import FusedMuon
 
 __all__ = [
+    "ElementwiseOptimizer",
+    "FusedAdafactor",
     "FusedAdagrad",
     "FusedAdam",
     "FusedAdamW",
@@ -19,6 +23,7 @@ __all__ = [
     "FusedLion",
     "FusedMuon",
     "FusedSGD",
+    "State",
     "SwappedAdam",
 ]
 
@@ -284,6 +289,55 @@ class FusedSGD(FusedOptimizer):
             refuse(type(self).__name__, "nesterov", "a momentum and no dampening beside it", got)
         defaults = dict(lr=lr, momentum=momentum, dampening=dampening, weight_decay=weight_decay)
         super().__init__(params, {**defaults, "nesterov": nesterov}, **options)
+
+
+class FusedAdafactor(FusedOptimizer):
+    """Adafactor, which keeps a variance for each row and column, and not for each element.
+
+    With its defaults it is torch's. With `scale_parameter=False, relative_step=False` it is
+    transformers'. Where `v` is the variance that the rows and columns estimate::
+
+        u = g / sqrt(v)
+        u = rate * scale * u / max(1, rms(u) / d)
+        p -= lr * weight_decay * p + u
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, weight_decay, d: as in the formula. Each may be a one-element tensor.
+        beta2_decay: a step's squares count `step**beta2_decay` in the variance.
+        eps: the first keeps `v` from 0; None chooses it. The second is the least `scale`.
+        scale_parameter: `scale` is the root mean square of the parameter. False makes it 1.
+        relative_step: `rate` is `min(lr, 1 / sqrt(step))`. False makes it `lr`.
+        beta1: with a number, a moving average of `u` takes its place. `state_dtype` is for that.
+        **options: those of every class. See FusedOptimizer.
+
+    >>> p = torch.nn.Parameter(torch.ones(2))
+    >>> optimizer = FusedAdafactor([p], lr=0.1, scale_parameter=False, relative_step=False)
+    >>> p.sum().backward()
+    >>> optimizer.step()
+    >>> p.detach()
+    tensor([0.9000, 0.9000])
+    """
+
+    _rule_set = AdafactorRules
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-2,
+        beta2_decay: Scalar = -0.8,
+        eps: tuple[Scalar | None, Scalar] = (None, 1e-3),
+        d: Scalar = 1.0,
+        weight_decay: Scalar = 0.0,
+        *,
+        scale_parameter: bool = True,
+        relative_step: bool = True,
+        beta1: Scalar | None = None,
+        **options: Any,
+    ) -> None:
+        defaults: Group = dict(lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, beta1=beta1)
+        defaults.update(scale_parameter=scale_parameter, relative_step=relative_step)
+        super().__init__(params, {**defaults, "weight_decay": weight_decay}, **options)
 
 
 class FusedAdagrad(FusedOptimizer):

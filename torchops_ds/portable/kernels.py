@@ -5,7 +5,7 @@ from typing import Any
 import torch
 
 from .._call import Call
-from . import rules
+from . import factors, rules
 from .operands import Operands, Settings, operands_of, runs_of
 
 
@@ -29,7 +29,7 @@ def portable_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor
     rule, action = call.op.rule, call.op.action
     if rule and not rule.measure_op and not call.count:
         return call.no_result()  # with no device named, the scalars would be brought to the host
-    settings = Settings(call)
+    settings = Settings(call.values, call.device, call.sum_dtype)
     if rule is None:
         return _grad_norm(call, settings) if action == "norm" else None
     update = getattr(rules, rule.name)
@@ -45,7 +45,10 @@ def portable_kernel(op: str, /, *arguments: Any, **options: Any) -> torch.Tensor
             return call.values["squared_norms"][index]
         return settings.unless_skipped(getattr(rules, f"{rule.name}_sums")(tensors, settings), 0.0)
 
-    each = enumerate(operands_of(call, settings))
+    operands = operands_of(call, settings)
+    if rule.factored and action == "step":
+        operands = map(factors.with_factors, operands)
+    each = enumerate(operands)
     if action == "measure":
         return _stack(call, [sums_of(*item) for item in each], call.sum_dtype, 2)
     reports = [update(tensors, settings, sums_of(index, tensors)) for index, tensors in each]

@@ -1,7 +1,8 @@
 """Widens a call's tensors for the rules and narrows the results, without waiting for the device."""
 
+import itertools
 import math
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -44,14 +45,14 @@ class Settings:
     The rule's inputs are attributes.
     """
 
-    def __init__(self, call: Call) -> None:
-        self._call = call
+    def __init__(self, values: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> None:
+        self._values, self._device, self._dtype = values, device, dtype
         self.lr = _effective_rate(self._number("lr", 0.0))
         scale = self._number("grad_scale", 1.0)
         self.grad_shrink = _shrink_for(scale)
-        self.grad_factor = (-1 if call.values.get("maximize") else 1) / (scale * self.grad_shrink)
+        self.grad_factor = (-1 if values.get("maximize") else 1) / (scale * self.grad_shrink)
         self.skip = self._number("found_inf", 0.0) != 0
-        if limit := call.values.get("max_grad_norm"):
+        if limit := values.get("max_grad_norm"):
             norm = self._number("grad_norm", 0.0)
             clip = limit / (norm + 1e-6)
             limited = clip.clamp(max=1) if isinstance(clip, torch.Tensor) else min(clip, 1)
@@ -62,13 +63,12 @@ class Settings:
         return vars(self).setdefault(name, self._number(name, None))
 
     def _number(self, name: str, default: float | None) -> Any:
-        value = self._call.values.get(name)
+        value = self._values.get(name)
         if not isinstance(value, torch.Tensor):
             return default if value is None else value
         if value.is_cpu:
             return float(value)
-        dtype = torch.promote_types(value.dtype, self._call.sum_dtype)
-        return value.reshape(()).to(self._call.device, dtype)
+        return value.reshape(()).to(self._device, torch.promote_types(value.dtype, self._dtype))
 
     def unless_skipped(self, new: torch.Tensor, old: torch.Tensor | float) -> torch.Tensor:
         if isinstance(self.skip, torch.Tensor):
@@ -95,10 +95,15 @@ class Operands:
     codecs: list[Any]
     scales: list[torch.Tensor]
     """Both are empty unless the states are codes."""
+    statistics: Sequence[torch.Tensor] = ()
+    """Those of a factored rule, or the factors that have been made of them."""
+    first: int = 0
+    """Where this run starts in the tensor."""
+    bits: torch.Tensor | None = None
+    """The random bits, once they have been drawn."""
 
     def __post_init__(self) -> None:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
-        self._bits: torch.Tensor | None = None
         self.count: Any = self.settings.step
         if self.step is not None:
             self.count = self.step.reshape(()).to(self._dtype) + 1
@@ -118,6 +123,8 @@ class Operands:
                 self,
                 **dict(zip(("param", "raw_grad", "master", "copy"), run, strict=False)),
                 stored=run[4:],
+                first=first,
+                bits=None,
                 step=self.step if self.step is None or is_last else self.step.clone(),
                 rounding_key=self.rounding_key
                 if self.rounding_key is None
@@ -175,11 +182,12 @@ class Operands:
             self._store(self.step, self.step + 1)
 
     def _draw(self) -> torch.Tensor:
-        if self._bits is None:
+        if self.bits is None:
             assert self.rounding_key is not None
-            ordered = self.stored[0] if self.scales else self.param
-            self._bits = random_bits.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
-        return self._bits
+            is_row_major = self.scales or self.statistics
+            ordered = self.param.new_empty(()).expand_as(self.param) if is_row_major else self.param
+            self.bits = random_bits.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
+        return self.bits
 
     def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None = None) -> None:
         if role is not None and target.dtype in self.stochastic:
@@ -204,6 +212,7 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
     steps, masters = iter(call.tensors("steps")), iter(call.tensors("master_params"))
     keys, scales = iter(call.values.get("rounding_keys") or []), call.tensors("scales")
     codecs = [buffer.codecs[torch.int8] for buffer in buffers_of(call.op.rule) if scales]
+    statistics = iter(call.tensors("statistics"))
     copy = next((copy for copy in call.tensors("copies") if copy.numel()), None)
     every = zip(call.tensors("params"), call.tensors("grads"), *states, strict=True)
     for index, (param, grad, *own) in enumerate(every):
@@ -213,4 +222,6 @@ def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
         )
         stochastic = () if key is None else _rounded_at_random(call)
         encoding = key, stochastic, codecs, scales[index :: call.count]
-        yield Operands(settings, param, grad, own, next(steps, None), master, copy, *encoding)
+        own_statistics = [*itertools.islice(statistics, 2 if param.dim() >= 2 else 1)]
+        step = next(steps, None)
+        yield Operands(settings, param, grad, own, step, master, copy, *encoding, own_statistics)

@@ -5,6 +5,7 @@ import math
 import torch
 
 from .._checks import refuse
+from .factors import direction
 from .operands import Operands, Scalar, Settings
 
 
@@ -133,3 +134,26 @@ def muon_direction(t: Operands, s: Settings) -> None:
     buffer = s.momentum * buffer + share
     t.store_states(buffer)
     t.store_weight(s.momentum * buffer + share if s.nesterov else buffer)
+
+
+def adafactor_sums(t: Operands, s: Settings) -> torch.Tensor:
+    """The squared norms of the weight and of the direction."""
+    sums = (torch.stack([(x * x).sum() for x in (r.weight(), direction(r))]) for r in t.in_runs())
+    return torch.stack([*sums]).sum(0)
+
+
+def adafactor(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
+    """Move the weight; return the step size. With a state, that is the momentum."""
+    size, excess = (sums / t.param.numel()).sqrt().unbind()
+    rate = t.count.rsqrt().clamp(max=s.lr) if s.relative_step else s.lr
+    scale = torch.where(size > s.eps2, size, s.eps2) if s.scale_parameter else 1
+    step_size = rate * scale / torch.where(excess > s.d, excess / s.d, 1)
+    for run in t.in_runs():
+        weight, movement = run.weight(), step_size * direction(run)
+        for mean in run.states():
+            run.store_states(movement := s.beta1 * mean + (1 - s.beta1) * movement)
+        run.store_weight(weight - (s.lr * s.weight_decay * weight + movement))
+    return step_size
+
+
+adafactor_momentum, adafactor_momentum_sums = adafactor, adafactor_sums

@@ -5,6 +5,7 @@
 #include <vector>
 
 #include "ops/common/dtype.h"
+#include "ops/common/factors.h"
 
 namespace torchops {
 
@@ -13,8 +14,8 @@ inline constexpr int kMaxRank = 16;
 
 // Note [Element order]
 // Elements are numbered in the parameter's memory order. Tensors that are dense and laid out alike,
-// channels_last ones too, are therefore plain arrays and need no Walk. With 8-bit state the order
-// is row-major, so that what a block holds does not depend on a layout.
+// channels_last ones too, are therefore plain arrays and need no Walk. With 8-bit state or a
+// factored rule the order is row-major, so that no block or row depends on a layout.
 struct Walk {
   int rank;
   int64_t sizes[kMaxRank];                // innermost first
@@ -78,6 +79,7 @@ struct Slot {
 struct Batch {
   std::vector<Slot> slots;
   std::vector<Walk> walks;
+  std::vector<Factors> statistics;  // of a factored rule, by Slot::number
   int32_t device_index = -1;
 };
 

@@ -50,6 +50,7 @@ struct Declaration {
   // A rule that needs sums over a whole tensor also gets its step in two halves, for shards.
   const char* measure_op = nullptr;
   const char* finish_op = nullptr;
+  bool factored = false;  // see Note [Factored rules]
 
   constexpr int state_count() const {
     int count = 0;

@@ -8,6 +8,7 @@
 //     V load(Role) const;        // widened
 //     void store(Role, V);       // narrowed to nearest, ties to even
 //     V nearest(DType, V) const; // what a store and a load would give
+//     V factor() const;          // see Note [Factored rules]
 //     U draw() const;            // RandomStream::draw of the positions at hand
 //     void store_high(Role, U);  // the high half, as a bfloat16
 //     U load_extra() const;      // sign-extended, and scaled to 16 bits
@@ -80,7 +81,8 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
 template <class Rule, class Memory>
 TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory::Value* terms) {
   using V = typename Memory::Value;
-  Element<V> e{V(0), V(0), {V(0), V(0), V(0)}};
+  Element<V> e{V(0), V(0), {V(0), V(0), V(0)}, V(1)};
+  if constexpr (ReadsFactors<Rule>) e.factor = memory.factor();
   if constexpr (contains(Rule::kReads, kWeight)) e.weight = load_weight(memory);
   if constexpr (contains(Rule::kReads, kGrad)) e.grad = memory.load(kGrad);
   if constexpr (contains(Rule::kReads, kState0)) e.state[0] = memory.load(kState0);

@@ -26,6 +26,7 @@ inline constexpr double kLowestRate = -1e-12;
 
 inline constexpr Range kAny{"a number", -kInfinity, kInfinity};  // and NaN
 inline constexpr Range kNonNegative{"a finite number >= 0", 0, kLargest};
+inline constexpr Range kNonPositive{"a finite number <= 0", -kLargest, 0};
 inline constexpr Range kRate{kNonNegative.text, kLowestRate, kLargest};
 inline constexpr Range kPositive{"a finite number > 0", std::numeric_limits<double>::denorm_min(),
                                  kLargest};

@@ -4,7 +4,8 @@
 //     static constexpr Declaration kDeclaration;
 //     template <class T> struct Update;   // the pass that moves the weight
 //     template <class T> struct Measure;  // if it has a measure_op: the pass before Update
-//     static double report(const Settings<Rule>&, double, double);  // of Measure's two sums
+//     static double report(const Settings<Rule>&, const Measured&);  // from Measure for Update
+//     template <class T> struct Statistics;  // if it is factored: see Note [Factored rules]
 //   };
 //
 // A pass is the arithmetic of one walk over a tensor. T is float, or double for float64 tensors.
@@ -14,6 +15,7 @@
 //     static constexpr Roles kReads, kWrites;
 //     static constexpr int kSums;              // how many per-tensor sums it feeds
 //     static constexpr bool kFineCodes;        // optional: see Note [Fine codes]
+//     static constexpr bool kFactored;         // optional: it reads Element::factor
 //     Pass(const Settings<Rule>&, const TensorFacts&);
 //     template <class V> void update(Element<V>&) const;                 // if it writes
 //     template <class V> void measure(const Element<V>&, V* terms) const;  // if kSums > 0
@@ -54,6 +56,7 @@ TORCHOPS_INLINE constexpr bool is_state(Role role) { return kState0 <= role && r
 template <class V>
 struct Element {
   V weight, grad, state[kMaxStates];
+  V factor;  // that of its row times that of its column
 };
 
 // The values that hold for a whole call.
@@ -93,6 +96,14 @@ struct TensorFacts {
     return has_random_state && eps < 0x1p-63 ? 0x1p-63 : eps;
   }
 };
+
+// What a Measure has found in one tensor.
+struct Measured {
+  double step, numel, sums[2];
+};
+
+template <class Pass>
+concept ReadsFactors = Pass::kFactored;
 
 template <class Rule>
 concept TwoPasses = Rule::kDeclaration.measure_op != nullptr;

@@ -5,7 +5,8 @@
 
 namespace torchops {
 
-std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews& views) {
+std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews& views,
+                              bool row_major) {
   const auto all_views = [&](auto&& holds) {
     for (int role = 0; role < kRoleCount; ++role) {
       if (views[role] && !holds(role, *views[role])) return false;
@@ -20,7 +21,9 @@ std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews&
   for (int64_t d = lead.rank - 1; d >= 0; --d) {
     if (lead.size_data[d] > 1) inner_first.push_back(d);
   }
-  std::ranges::stable_sort(inner_first, {}, [&](int64_t d) { return lead.stride_data[d]; });
+  if (!row_major) {
+    std::ranges::stable_sort(inner_first, {}, [&](int64_t d) { return lead.stride_data[d]; });
+  }
 
   Walk walk{};
   for (const int64_t d : inner_first) {

@@ -13,6 +13,7 @@ using SlotViews = std::array<const View*, kRoleCount>;
 
 // How to visit the views together in the memory order of `lead`; nothing if all are plain arrays in
 // that order. See Note [Element order].
-std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews& views);
+std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews& views,
+                              bool row_major = false);
 
 }  // namespace torchops

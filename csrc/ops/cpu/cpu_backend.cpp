@@ -3,6 +3,7 @@
 #include <array>
 
 #include "ops/cpu/pass.h"
+#include "ops/cpu/statistics.h"
 
 namespace torchops::cpu {
 namespace {
@@ -29,12 +30,13 @@ double total(Threads& threads, const Batch& batch, const StepInputs& inputs) {
 using TensorSums = std::vector<std::array<double, 2>>;
 
 template <class Rule>
-void take_two_passes(Threads& threads, const Batch& batch, GroupInputs groups, Part part,
+void take_two_passes(Threads& threads, const Batch& batch, const Pass& pass, Part part,
                      Array given_sums, Array reports) {
-  const Pass pass(batch, groups);
   const bool skip = pass.skips();
-  const auto report = [&](size_t slot, const auto& sums) {
-    return skip ? 1 : Rule::report(pass.settings(batch.slots[slot]), sums[0], sums[1]);
+  const auto report = [&](size_t number, const auto& sums) {
+    const Slot& slot = batch.slots[number];
+    const Measured measured{pass.step_of(slot), double(slot.numel), {sums[0], sums[1]}};
+    return skip ? 1 : Rule::report(pass.settings(slot), measured);
   };
   std::vector<Chunk> chunks;
   if (!skip) chunks = cut_into_chunks(batch);
@@ -81,7 +83,15 @@ void CpuBackend::step(const Batch& batch, GroupInputs groups, Part part, Array s
                       Array reports) {
   AllRules::with(groups[0].rule, [&]<class Rule>() {
     if constexpr (TwoPasses<Rule>) {
-      take_two_passes<Rule>(threads_, batch, groups, part, sums, reports);
+      Pass pass(batch, groups);
+      if constexpr (Rule::kDeclaration.factored) {
+        if (part == Part::kWhole && !pass.skips()) {
+          FactorMaker<Rule::template Statistics> maker(batch, pass);
+          pass.factors = maker.run(threads_);
+          return take_two_passes<Rule>(threads_, batch, pass, part, sums, reports);
+        }
+      }
+      take_two_passes<Rule>(threads_, batch, pass, part, sums, reports);
     } else {
       take_step<Rule::template Update>(threads_, batch, groups);
     }

@@ -30,6 +30,30 @@ struct Span {
   int64_t count;
   Format format;
   RandomStream random;  // starts at the span's first element
+  // For a pass that reads factors: the tensor's, and the elements that are no padding.
+  const Factors* factors;
+  int64_t first, end;
+};
+
+// A pass over one row, whose "weights" are the sums of the columns. See Note [Factored rules].
+template <class T>
+struct RowSquares {
+  using Real = T;
+  static constexpr Roles kReads = kRoleSet<kWeight, kGrad>, kWrites = kRoleSet<kWeight>;
+  static constexpr int kSums = 1;
+
+  GradFactor<T> unscale;
+
+  template <class V>
+  TORCHOPS_INLINE void update(Element<V>& e) const {
+    e.grad = unscale(e.grad);
+    e.weight = e.weight + e.grad * e.grad;
+  }
+
+  template <class V>
+  TORCHOPS_INLINE void measure(const Element<V>& e, V* terms) const {
+    terms[0] = e.grad * e.grad;
+  }
 };
 
 // Runs the rule over the span, and adds Rule::kSums values to `sums`.
@@ -53,7 +77,8 @@ auto kernels_of_rule() {
 
 template <class... Rules>
 auto kernels_of(RuleList<Rules...>)
-    -> decltype(std::tuple_cat(KernelsOfPass<GradSquares>(), kernels_of_rule<Rules>()...));
+    -> decltype(std::tuple_cat(KernelsOfPass<GradSquares>(), KernelsOfPass<RowSquares>(),
+                               kernels_of_rule<Rules>()...));
 
 using Kernels = decltype(kernels_of(AllRules()));
 

@@ -16,7 +16,7 @@ namespace torchops::cpu {
 class Pass {
  public:
   Pass(const Batch& batch, GroupInputs groups)
-      : batch_(batch), groups_(groups), kernels_(kernels()) {
+      : factors(batch.statistics), batch_(batch), groups_(groups), kernels_(kernels()) {
     settings_.reserve(groups.size());
     for (const StepInputs& inputs : groups) settings_.push_back(inputs.resolve());
   }
@@ -24,6 +24,11 @@ class Pass {
   const CallValues& settings(const Slot& slot) const { return settings_[slot.group]; }
 
   bool skips() const { return settings_[0].skip; }
+
+  double step_of(const Slot& slot) const { return groups_[0].step_of(slot); }
+
+  // What a factored rule reads, by Slot::number.
+  std::span<const Factors> factors;
 
   // Runs chunks on one thread, and adds the rule's sums to theirs. Setting a rule up takes powers,
   // which cost more than a small tensor does, so it is kept for the next chunk.
@@ -37,8 +42,7 @@ class Pass {
       if (chunk.begin == 0 && chunk.slot + 1 < pass_.batch_.slots.size()) {
         for (const char* start : pass_.batch_.slots[chunk.slot + 1].data) prefetch(start, 2);
       }
-      const TensorFacts facts{pass_.groups_[0].step_of(slot), report,
-                              slot.format.has_random_state()};
+      const TensorFacts facts{pass_.step_of(slot), report, slot.format.has_random_state()};
       if (const std::tuple now{slot.group, facts.step, report, facts.has_random_state};
           now != made_for_) {
         made_for_ = now;
@@ -65,7 +69,6 @@ class Pass {
     }
   }
 
- private:
   template <class Rule>
   void run(const Rule& rule, const Slot& slot, double step, Chunk& chunk) const {
     const auto run_span = [&](int64_t begin, int64_t count, auto&& address_of) {
@@ -77,6 +80,11 @@ class Pass {
       if (slot.format.draws()) {
         span.random = RandomStream(slot.rounding_key, step);
         span.random.start += static_cast<uint32_t>(begin);
+      }
+      if constexpr (ReadsFactors<Rule>) {
+        span.factors = &factors[slot.number];
+        span.first = begin;
+        span.end = std::min(begin + count, slot.numel);
       }
       std::get<Kernel<Rule>>(kernels_).run(rule, span, chunk.sums);
     };
@@ -101,6 +109,7 @@ class Pass {
     }
   }
 
+ private:
   const Batch& batch_;
   const GroupInputs groups_;
   std::vector<CallValues> settings_;

@@ -14,7 +14,7 @@ class GpuBackend final : public Backend {
     Launches launches(batch, groups);
     AllRules::with(groups[0].rule, [&]<class Rule>() {
       if constexpr (TwoPasses<Rule>) {
-        two_passes<Rule>(launches, int64_t{batch.slots.back().number} + 1, part, sums, reports);
+        two_passes<Rule>(launches, batch, part, sums, reports);
       } else {
         launches.pass(launches.room_for<Rule::template Update>());
       }
@@ -42,14 +42,20 @@ class GpuBackend final : public Backend {
 
  private:
   template <class Rule>
-  static void two_passes(Launches& launches, size_t numbers, Part part, Array sums, Array reports) {
+  static void two_passes(Launches& launches, const Batch& batch, Part part, Array sums,
+                         Array reports) {
     if (part == Part::kMeasure) {
       return launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
     }
     const auto second = launches.room_for<Rule::template Update>();
     if (part == Part::kWhole) {
-      sums = launches.doubles(2 * numbers);
-      launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
+      sums = launches.doubles(2 * (size_t(batch.slots.back().number) + 1));
+      const auto first = launches.room_for<Rule::template Measure>();
+      if constexpr (Rule::kDeclaration.factored) {
+        launches.make_factors<Rule::template Statistics>(batch);
+      }
+      launches.pass(first);
+      launches.tensor_sums(first.chunk_sums, sums);
     }
     launches.pass(second, Report<Rule>{sums, reports});
   }

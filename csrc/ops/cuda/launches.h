@@ -3,9 +3,12 @@
 
 #include <algorithm>
 #include <cstring>
+#include <utility>
 
+#include "ops/common/view.h"
 #include "ops/cuda/bookkeeping.h"
 #include "ops/cuda/gpu.h"
+#include "ops/cuda/statistics.h"
 
 namespace torchops::cuda {
 
@@ -17,11 +20,8 @@ class Launches {
     jobs_ = table<Job>(plan_.jobs, payloads);
     walks_ = table<Walk>(batch.walks, payloads);
     groups_ = table(groups, payloads);
-    for (const Payload& payload : payloads.all()) {
-      // A launch copies all of its arguments, used or not.
-      const bool little = payload.bytes() <= Upload<kSmallArgumentBytes>::kBytes;
-      little ? upload<kSmallArgumentBytes>(payload) : upload<Gpu::kArgumentBytes>(payload);
-    }
+    factors_ = table<Factors>(batch.statistics, payloads);
+    upload_all(payloads);
   }
 
   // The memory of one pass.
@@ -59,6 +59,56 @@ class Launches {
     }
   }
 
+  // Advances the statistics. Later passes read the factors that this makes of them.
+  template <template <class> class Statistics>
+  void make_factors(const Batch& batch) {
+    std::vector<FactorJob> jobs;
+    std::vector<Factors> factors(batch.statistics);
+    int64_t blocks[kFactorWorkCount] = {};
+    size_t bytes = 0;
+    const auto lay_out = [&](char* room) {
+      for (const Job& job : plan_.jobs) {
+        const auto take = [&](int64_t count) {
+          const size_t size = divide_up(count * (job.slot.format.is_double() ? 8 : 4), 8) * 8;
+          return room ? std::exchange(room, room + size) : (bytes += size, nullptr);
+        };
+        FactorJob made{.statistics = batch.statistics[job.slot.number]};
+        Factors& own = factors[job.slot.number] = made.statistics;
+        if (own.of_rows) own.of_rows = take(own.matrices * own.rows);
+        own.of_columns = take(own.matrices * own.columns);
+        made.band_sums = take(made.threads(kSumBands));
+        made.factors = own;
+        if (room) jobs.push_back(made);
+      }
+    };
+    lay_out(nullptr);  // only counts the bytes
+    if (bytes == 0) return;
+    lay_out(scratch<char>(bytes));
+    for (FactorJob& job : jobs) {
+      for (int work = 0; work < kFactorWorkCount; ++work) {
+        job.first_blocks[work] = static_cast<int32_t>(blocks[work]);
+        blocks[work] += divide_up(job.threads(FactorWork(work)), kThreads);
+      }
+    }
+    if (std::ranges::max(blocks) > kMaxBlocks) {
+      refuse("CUDA kernels", {"tensors"}, "at most 2^34 rows and columns in one call", "more");
+    }
+    auto* prepared = scratch<Prepared<Statistics>>(job_count_);
+    Payloads payloads(Upload<Gpu::kArgumentBytes>::kBytes);
+    const FactorJob* on_device = table<FactorJob>(jobs, payloads);
+    factors_ = table<Factors>(factors, payloads);
+    upload_all(payloads);
+    for_each(Prepare<Statistics, NoReport>{jobs_, groups_, {}, prepared}, job_count_);
+    const auto launch = [&]<FactorWork kWork>() {
+      blockwise(FactorPass<Statistics, kWork>{jobs_, on_device, job_count_, walks_, prepared},
+                static_cast<int>(blocks[kWork]));
+    };
+    launch.template operator()<kSumRows>();
+    launch.template operator()<kSumBands>();
+    launch.template operator()<kFinishColumns>();
+    launch.template operator()<kFinishRows>();
+  }
+
   void tensor_sums(const Sums* chunk_sums, Array sums) {
     blockwise(TensorSums{jobs_, chunk_sums, sums}, job_count_);
   }
@@ -83,6 +133,14 @@ class Launches {
     return on_device;
   }
 
+  void upload_all(const Payloads& payloads) {
+    for (const Payload& payload : payloads.all()) {
+      // A launch copies all of its arguments, used or not.
+      const bool little = payload.bytes() <= Upload<kSmallArgumentBytes>::kBytes;
+      little ? upload<kSmallArgumentBytes>(payload) : upload<Gpu::kArgumentBytes>(payload);
+    }
+  }
+
   template <int kArgumentBytes>
   void upload(const Payload& payload) {
     Blockwise<Upload<kArgumentBytes>> kernel;
@@ -96,7 +154,8 @@ class Launches {
   template <Width kWidth, template <class> class Rule>
   void pass_of_width(Room<Rule> room, int end_width = kWidth + 1) {
     const int first = plan_.first_chunks[kWidth], end = plan_.first_chunks[end_width];
-    blockwise(Pass<Rule, kWidth>{jobs_, job_count_, walks_, room.prepared, first, room.chunk_sums},
+    blockwise(Pass<Rule, kWidth>{jobs_, job_count_, walks_, room.prepared, first, room.chunk_sums,
+                                 factors_},
               end - first);
   }
 
@@ -116,6 +175,7 @@ class Launches {
   const Job* jobs_;
   const Walk* walks_;
   const StepInputs* groups_;
+  const Factors* factors_;
 };
 
 }  // namespace torchops::cuda

@@ -83,6 +83,16 @@ class Memory {
     }
   }
 
+  TORCHOPS_INLINE void fetch_factors(const Factors& factors, int64_t index) {
+    FactorCursor<T> cursor(factors, index);
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i, cursor.advance(1)) {
+      factor_.lanes[i] = cursor.row_factor() * *cursor.column_factors();
+    }
+  }
+
+  TORCHOPS_INLINE Value factor() const { return factor_; }
+
   TORCHOPS_INLINE const Format& format() const { return format_; }
 
   TORCHOPS_INLINE Bits draw() const { return draw_; }
@@ -186,6 +196,7 @@ class Memory {
   char* addresses_[kRoleCount] = {};
   uint32_t words_[kRoleCount][kRawWords] = {};
   Bits draw_{0};
+  Value factor_{1};
   int scales_[kMaxStates] = {};
   Shorts<kLanes> coarse_[kMaxStates] = {};
 };

@@ -19,16 +19,20 @@ struct Prepared {
 
 // Gives the TensorFacts::report of a tensor.
 struct NoReport {
-  TORCHOPS_INLINE double operator()(const CallValues&, int64_t /*tensor*/) const { return 1; }
+  TORCHOPS_INLINE double operator()(const CallValues&, const Slot&, double /*step*/) const {
+    return 1;
+  }
 };
 
 template <class Rule>
 struct Report {
   Array sums, reports;
 
-  TORCHOPS_INLINE double operator()(const CallValues& call, int64_t tensor) const {
-    const double report =
-        call.skip ? 1 : Rule::report(call, sums.get(2 * tensor), sums.get(2 * tensor + 1));
+  TORCHOPS_INLINE double operator()(const CallValues& call, const Slot& slot, double step) const {
+    const int64_t tensor = slot.number;
+    const Measured measured{
+        step, double(slot.numel), {sums.get(2 * tensor), sums.get(2 * tensor + 1)}};
+    const double report = call.skip ? 1 : Rule::report(call, measured);
     reports.set(tensor, report);
     return report;
   }
@@ -49,7 +53,8 @@ struct Prepare {
     const Job& job = jobs[i];
     const StepInputs& inputs = groups[job.slot.group];
     const CallValues settings = inputs.resolve();
-    const TensorFacts facts{inputs.step_of(job.slot), report(settings, job.slot.number),
+    const double step = inputs.step_of(job.slot);
+    const TensorFacts facts{step, report(settings, job.slot, step),
                             job.slot.format.has_random_state()};
     prepared[i] = {Rule<float>(settings, facts), Rule<double>(settings, facts),
                    RandomStream(job.slot.rounding_key, facts.step), settings.skip};
@@ -78,10 +83,12 @@ struct Pass {
   const Prepared<RuleOf>* prepared;
   int first_chunk;
   Sums* chunk_sums;
+  const Factors* factors;  // by Slot::number
 
   __device__ Sums operator()(int block, int thread) const {
     const int chunk = first_chunk + block;
-    const int found = job_of_chunk(jobs, job_count, chunk);
+    const int found =
+        last_at_or_before(job_count, chunk, [&](int job) { return jobs[job].first_chunk; });
     // Copies, so that the compiler knows that no store changes them.
     const Job job = jobs[found];
     const Rule rule = rule_of(prepared[found]);
@@ -116,7 +123,7 @@ struct Pass {
       TORCHOPS_UNROLL
       for (int i = 0; i < kPacksAtOnce; ++i) {
         const int64_t index = begin + at + i * kStride;
-        packs[i].template fetch<Rule>(slot, random, index, Offsets(index));
+        fetch(packs[i], slot, random, index, Offsets(index));
       }
       TORCHOPS_UNROLL
       for (int i = 0; i < kPacksAtOnce; ++i) apply(rule, packs[i], sums);
@@ -146,7 +153,7 @@ struct Pass {
       Shorts<kLanes> coarse[kMaxStates] = {};
       if (packed) {
         Memory<kWidth, kLanes> pack;
-        pack.template fetch<Rule>(slot, random, index, Offsets(index));
+        fetch(pack, slot, random, index, Offsets(index));
         apply(rule, pack, sums);
         TORCHOPS_UNROLL
         for (int state = 0; state < kMaxStates; ++state) coarse[state] = pack.coarse(state);
@@ -175,10 +182,18 @@ struct Pass {
                                                            const RandomStream& random,
                                                            int64_t index, T* sums) const {
     Memory<kWidth, 1> element;
-    element.template fetch<Rule>(slot, random, index,
-                                 slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index));
+    fetch(element, slot, random, index,
+          slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index));
     apply(rule, element, sums);
     return element;
+  }
+
+  template <int kCount>
+  TORCHOPS_INLINE void fetch(Memory<kWidth, kCount>& memory, const Slot& slot,
+                             const RandomStream& random, int64_t index,
+                             const Offsets& offsets) const {
+    memory.template fetch<Rule>(slot, random, index, offsets);
+    if constexpr (ReadsFactors<Rule>) memory.fetch_factors(factors[slot.number], index);
   }
 
   TORCHOPS_INLINE void finish(int block, const Sums& total) const {

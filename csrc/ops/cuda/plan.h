@@ -53,12 +53,13 @@ struct Plan {
   int32_t chunks() const { return first_chunks[kWidthCount]; }
 };
 
-// The last job that starts at or before a chunk, which is the one that holds it.
-TORCHOPS_INLINE int job_of_chunk(const Job* jobs, int count, int chunk) {
-  int low = 0, high = count;
+// The last job that starts at or before a block, which is the one that holds it.
+template <class Start>
+TORCHOPS_INLINE int last_at_or_before(int job_count, int block, const Start& start_of) {
+  int low = 0, high = job_count;
   while (high - low > 1) {
     const int middle = low + (high - low) / 2;
-    if (jobs[middle].first_chunk <= chunk) {
+    if (start_of(middle) <= block) {
       low = middle;
     } else {
       high = middle;

@@ -16,6 +16,7 @@ enum Meaning : int {
   kMasters,  // one for each 16-bit parameter
   kCopies,   // an empty one is absent
   kRoundingKeys,
+  kStatistics,  // of a factored rule: two for each matrix, and one for each vector
   kScales,      // one for each state that is codes, state by state
   kStochastic,  // present in the ops that take encodings.h's; in the others, keys alone say it
   kFirstInput,

@@ -138,6 +138,37 @@ uint8_t* Call::scales_of(const View& codes, const Operand& found) {
   return reinterpret_cast<uint8_t*>(view.data);
 }
 
+// They have the parameter's shape, but for a 1 in `summed_dim`, unless that is negative.
+char* Call::statistics_of(const View& lead, const Operand& found, int64_t summed_dim) {
+  expect_usable(found, host_state_);
+  const View& view = found.view;
+  std::vector<int64_t> shape(lead.sizes().begin(), lead.sizes().end());
+  if (summed_dim >= 0) shape[summed_dim] = 1;
+  const DType dtype = lead.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+  const bool is_strided = view.numel > 0 && !view.contiguous;
+  if (view.dtype != dtype || !std::ranges::equal(view.sizes(), shape) || is_strided) {
+    refuse(op_, view.argument,
+           std::string("contiguous ") + name_of(dtype) + " of shape " + shape_text(shape) +
+               " (for " + lead.argument.text() + ")",
+           std::string(is_strided ? "strided " : "") + found.dtype_name + " of shape " +
+               shape_text(view.sizes()));
+  }
+  overlap_.add(view, true);
+  return view.data;
+}
+
+void Call::add_statistics(const View& lead, const Member& member) {
+  Factors found{.rows = 1, .columns = lead.numel};
+  if (member.row_statistics) {
+    found.of_rows = statistics_of(lead, *member.row_statistics, lead.rank - 1);
+    found.rows = lead.size_data[lead.rank - 2];
+    found.columns = lead.size_data[lead.rank - 1];
+  }
+  found.of_columns = statistics_of(lead, *member.column_statistics, lead.rank - 2);
+  found.matrices = lead.numel == 0 ? 0 : lead.numel / (found.rows * found.columns);
+  batch_.statistics.push_back(found);
+}
+
 float* Call::step_count(const Operand& found, bool stochastic) {
   expect_usable(found, host_state_);
   const ArgumentName name = found.view.argument;
@@ -156,7 +187,17 @@ float* Call::step_count(const Operand& found, bool stochastic) {
 
 void Call::add_from_lists(const Arguments& arguments) {
   Operand operands[kCopies + 1], scales[kMaxStates];
-  size_t masters_used = 0;
+  Operand statistics[2];
+  size_t masters_used = 0, statistics_used = 0;
+  const Argument& statistics_list = arguments[kStatistics];
+  if (statistics_list) {
+    size_t needed = 0;
+    for (size_t i = 0; i < lead_.tensors.size(); ++i) {
+      needed += describe(lead_, i, false).view.rank >= 2 ? 2 : 1;
+    }
+    expect_length(op_, statistics_list.name, statistics_list.tensors.size(), needed,
+                  "two for each parameter with 2 or more dimensions, and one for each other");
+  }
   const Argument& scale_list = arguments[kScales];
   if (scale_list) {
     size_t states = 0;
@@ -180,6 +221,13 @@ void Call::add_from_lists(const Arguments& arguments) {
         const size_t index = state * lead_.tensors.size() + i;
         member.scales[state] = &(scales[state] = describe(scale_list, index, true));
       }
+    }
+    if (statistics_list) {
+      const auto next = [&](Operand& into) {
+        return &(into = describe(statistics_list, statistics_used++, true));
+      };
+      if (member.param->view.rank >= 2) member.row_statistics = next(statistics[0]);
+      member.column_statistics = next(statistics[1]);
     }
     if (arguments[kMasters] && is_16_bit(member.param->view.dtype)) {
       member.master = item(kMasters, masters_used++);
@@ -238,7 +286,9 @@ void Call::add(const Member& member) {
   slot.rounding_key = member.rounding_key.value_or(0);
   if (member.step) slot.step = step_count(*member.step, slot.format.draws());
   slot.numel = lead.numel;
-  if (const auto walk = plan_walk(op_, slot.format.has_codes() ? *views[kState0] : lead, views)) {
+  if (member.column_statistics) add_statistics(lead, member);
+  const bool row_major = slot.format.has_codes() || member.column_statistics;
+  if (const auto walk = plan_walk(op_, lead, views, row_major)) {
     slot.walk = static_cast<int32_t>(batch_.walks.size());
     batch_.walks.push_back(*walk);
   }

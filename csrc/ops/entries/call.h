@@ -16,6 +16,7 @@ struct Member {
                 *scales[kMaxStates] = {};
   const Operand* master = nullptr;  // or extra bits
   const Operand *copy = nullptr, *step = nullptr;
+  const Operand *row_statistics = nullptr, *column_statistics = nullptr;
   std::optional<uint64_t> rounding_key;
   bool stochastic = false;
   int32_t group = 0, number = 0;
@@ -69,6 +70,8 @@ class Call {
   void add_companion(const View& lead, const Operand& found, Role role);
   void add_encoded(const View& lead, const Operand& found, Role role);
   uint8_t* scales_of(const View& codes, const Operand& found);
+  char* statistics_of(const View& lead, const Operand& found, int64_t summed_dim);
+  void add_statistics(const View& lead, const Member& member);
   float* step_count(const Operand& found, bool stochastic);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
   void add_from_lists(const Arguments& arguments);

@@ -117,6 +117,12 @@ CheckedCall::CheckedCall(const Op& called, Arguments& arguments, TensorSource& s
            source) {
   StepInputs inputs{.rule = checked_rule(op, arguments)};
   const bool packed = bool(arguments[kSettings]);
+  if (inputs.rule >= 0 && op.action != Action::kCheck) {
+    if (const bool needed = declaration(inputs.rule).factored;
+        needed != bool(arguments[kStatistics])) {
+      refuse(call.op(), {"statistics"}, needed ? "a list" : "None", needed ? "None" : "one");
+    }
+  }
   if (arguments[kLayout]) add_packed_members(call, arguments, inputs.rule);
   if (inputs.rule >= 0 && !packed) take_rule_inputs(op, arguments, call, inputs);
   take_controls(arguments, call, inputs);

@@ -15,8 +15,8 @@ constexpr const char* kListStepSchema =
     "Tensor(c!)[] steps, Tensor[] scalars, float[] numbers, Tensor? squared_norms=None, *, "
     "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
     "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(d!)[]? master_params=None, "
-    "int[]? rounding_keys=None, Tensor(e!)[]? scales=None, bool stochastic_rounding=False) "
-    "-> Tensor";
+    "int[]? rounding_keys=None, Tensor(e!)[]? scales=None, bool stochastic_rounding=False, "
+    "Tensor(f!)[]? statistics=None) -> Tensor";
 
 // Refuses what _list_step_ would, and changes nothing. It claims to write `gate`, so that a
 // compiler keeps it, and runs it before whatever reads that. With `host_state`, all but the
@@ -26,7 +26,8 @@ constexpr const char* kCheckSchema =
     "Tensor[]? states=None, Tensor[]? steps=None, Tensor[]? scalars=None, *, "
     "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
     "float max_grad_norm=0., Tensor[]? master_params=None, int[]? rounding_keys=None, "
-    "Tensor[]? scales=None, bool stochastic_rounding=False, bool host_state=False) -> ()";
+    "Tensor[]? scales=None, bool stochastic_rounding=False, bool host_state=False, "
+    "Tensor[]? statistics=None) -> ()";
 
 // See Note [The packed step].
 constexpr const char* kPackedStepSchema =
@@ -56,7 +57,7 @@ Meaning meaning_of(const std::string& name, int rule) {
       {"packs", kPacks},           {"layout", kLayout},
       {"settings", kSettings},     {"reports", kReports},
       {"scales", kScales},         {"stochastic_rounding", kStochastic},
-      {"chunk_size", kIgnored}};
+      {"chunk_size", kIgnored},    {"statistics", kStatistics}};
   if (rule >= 0) {
     if (const int input = declaration(rule).find(name); input >= 0) {
       return Meaning(kFirstInput + input);
@@ -84,6 +85,7 @@ std::string declared_schema(const std::string& name, int rule, Action action) {
     positional +=
         std::string("Tensor(") + "bcf"[state] + "!)[] " + state_list_name(rule, state) + ", ";
   }
+  if (declared.factored) positional += "Tensor(g!)[] statistics, ";
   positional += "Tensor(d!)[] steps, ";
   for (const Input& input : std::span(declared.inputs, declared.input_count())) {
     const std::string input_name = input.name, preset = number_text(input.preset);

@@ -65,8 +65,8 @@ struct Lamb {
   };
 
   // The trust ratio. A NaN norm gives a NaN ratio.
-  TORCHOPS_INLINE static double report(const Settings<Lamb>& s, double weight_squares,
-                                       double direction_squares) {
+  TORCHOPS_INLINE static double report(const Settings<Lamb>& s, const Measured& measured) {
+    const auto [weight_squares, direction_squares] = measured.sums;
     if (weight_squares == 0 || direction_squares == 0) return 1;
     const double ratio = sqrt(weight_squares) / sqrt(direction_squares);
     return ratio > s["max_coeff"]   ? s["max_coeff"]

@@ -78,7 +78,8 @@ py::list rules() {
     const std::vector<bool> never_negative(declared.never_negative,
                                            declared.never_negative + states.size());
     all.append(py::make_tuple(declared.name, states, never_negative, declared.fine_codes, inputs,
-                              declared.op, declared.measure_op, declared.finish_op));
+                              declared.op, declared.measure_op, declared.finish_op,
+                              declared.factored));
   }
   return all;
 }
@@ -99,7 +100,8 @@ py::list ops() {
 py::dict ranges() {
   return py::dict("any"_a = exported(kAny), "non_negative"_a = exported(kNonNegative),
                   "rate"_a = exported(kRate), "positive"_a = exported(kPositive),
-                  "bound"_a = exported(kBound), "step"_a = exported(kStep));
+                  "bound"_a = exported(kBound), "step"_a = exported(kStep),
+                  "finite"_a = exported(kFinite));
 }
 
 }  // namespace

@@ -94,4 +94,5 @@ MUON = rule_of_kernel(FIRST_PASS.name)._replace(
         Stage(Kind.ELEMENTWISE, _move_weights),
     ),
     rounds=_in_rounds,
+    shards_are_traceable=False,
 )

@@ -74,7 +74,9 @@ class Codec:
         """The first array, sharded like `param`. Raises unless it fits."""
         array, value = self.arrays[0], entries[self.key]
         expect_like(owner, f"{where}[{self.key!r}]", value, param, array)
-        return {self.key: value if array.is_small() else _shards.split_where_it_is(param, value)}
+        if array.shape is not None:  # torch's classes shard what every rank of ours has whole
+            return {self.key: value.full_tensor() if _shards.is_sharded(value) else value}
+        return {self.key: _shards.split_where_it_is(param, value)}
 
     def from_checkpoint(
         self, owner: str, where: str, entries: Entries, param: Tensor

@@ -41,6 +41,7 @@ constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, kInt8);
 constexpr Format kStochasticCodes =
     format_of(kBFloat16, kBFloat16, kInt8, kNone, false, Stochastic::kBFloat16);
 constexpr Format kFloat32Codes = format_of(kFloat32, kFloat32, kInt8);
+constexpr Format kWideSums = format_of(kFloat32, kBFloat16, kFloat32);
 constexpr Format kSplitMaster = format_of(kBFloat16, kBFloat16, kFloat32, DType::kInt16);
 
 template <class Source>
@@ -92,12 +93,31 @@ TORCHOPS_INLINE T fold(const Pair<T>* partials) {
   return lanes[0];
 }
 
+// Those of the tile that starts at `tile`, with zeros for its padding.
+template <class T>
+__attribute__((noinline)) void fill_factors(const Span& span, int64_t tile, T* to) {
+  using V = Vector<T>;
+  const int64_t left = span.end - span.first - tile, count = left < kTile ? left : kTile;
+  FactorCursor<T> cursor(*span.factors, span.first + tile);
+  for (int64_t done = 0, run; done < count; done += run, cursor.advance(run)) {
+    run = cursor.left_in_row() < count - done ? cursor.left_in_row() : count - done;
+    const T of_row = cursor.row_factor(), *of_columns = cursor.column_factors();
+    int64_t i = 0;
+    for (; i + V::kLanes <= run; i += V::kLanes) {
+      (V(of_row) * V::load(of_columns + i)).store(to + done + i);
+    }
+    for (; i < run; ++i) to[done + i] = of_row * of_columns[i];
+  }
+  memset(to + count, 0, (-count & (kBlock - 1)) * sizeof(T));
+}
+
 template <class Rule, class Source>
 __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_span,
                                     double* sums) {
   using T = typename Rule::Real;
   using V = Pair<T>;
-  using Memory = MemoryFor<T, Source>;
+  using Memory =
+      std::conditional_t<ReadsFactors<Rule>, OrderedMemory<T, Source>, MemoryFor<T, Source>>;
   constexpr int kParts = kBlock / V::kLanes;
   constexpr int kSums = Rule::kSums;
   // Local copies, so the compiler knows that no store changes them.
@@ -109,10 +129,12 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
   const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
   const int stride = has_codes ? kCodeBlock : kBlock;
   DecodedBlock decoded;
+  [[maybe_unused]] alignas(kVectorBytes) T factors[ReadsFactors<Rule> ? kTile : 1];
 
   for (int64_t tile = 0; tile < span.count; tile += kTile) {
     const int64_t end = tile + kTile < span.count ? tile + kTile : span.count;
     V partials[kSums + 1][kParts] = {};
+    if constexpr (ReadsFactors<Rule>) fill_factors(shared_span, tile, factors);
     for (int64_t first = tile; first < end; first += stride) {
       prefetch_ahead<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), first,
                            stride);
@@ -124,6 +146,7 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
       for (int64_t block = first; block < last; block += kBlock) {
         for (int part = 0; part < kParts; ++part) {
           Memory memory{span, block + part * V::kLanes, decoded};
+          if constexpr (ReadsFactors<Rule>) memory.factors_of_tile = factors;
           V terms[kSums + 1];
           run_rule(rule, memory, terms);
 #pragma GCC unroll 2
@@ -172,6 +195,9 @@ template <class Rule>
 void run(const Rule& rule, const Span& span, double* sums) {
   if constexpr (std::is_same_v<typename Rule::Real, double>) {
     if (try_fixed<kAllFloat64>(rule, span, sums)) return;
+  } else if constexpr (std::is_same_v<Rule, RowSquares<float>>) {
+    if (try_fixed<kAllFloat32>(rule, span, sums)) return;
+    if (try_fixed<kWideSums>(rule, span, sums)) return;
   } else {
     if (try_fixed<kAllFloat32>(rule, span, sums)) return;
     if (try_fixed<kAllBFloat16>(rule, span, sums)) return;

@@ -20,8 +20,14 @@ struct OrderedMemory {
   const Span& span;
   int64_t index;
   DecodedBlock& decoded;
+  const T* factors_of_tile = nullptr;
 
   TORCHOPS_INLINE static constexpr int element_in(int lane) { return lane; }
+
+  TORCHOPS_INLINE Value factor() const {
+    const T* first = factors_of_tile + (index & (kTile - 1));
+    return {Half::load(first), Half::load(first + Half::kLanes)};
+  }
 
   TORCHOPS_INLINE Format format() const { return Source::get(span); }
 

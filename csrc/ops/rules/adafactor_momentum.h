@@ -1,0 +1,14 @@
+// Adafactor with a moving average of its updates, as transformers has it.
+#pragma once
+
+#include "ops/rules/adafactor.h"
+
+namespace torchops {
+
+struct AdafactorMomentum : AdafactorPasses<AdafactorMomentum, true> {
+  static constexpr Declaration kDeclaration =
+      declare_adafactor("adafactor_momentum", "fused_adafactor_momentum_",
+                        "_adafactor_momentum_norms_", "_adafactor_momentum_apply_", "exp_avg");
+};
+
+}  // namespace torchops

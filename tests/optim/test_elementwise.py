@@ -1,0 +1,162 @@
+"""A rule of the user's own. The tests of every class also run one: see ElementwiseAdam."""
+
+from unittest import mock
+
+import pytest
+import torch
+
+from tests.support.steps import assert_same_bits
+from tests.support.training import (
+    MODES,
+    ElementwiseAdam,
+    build,
+    ones,
+    params_of,
+    snapshot,
+    train,
+)
+from torchops_ds._rules import elementwise
+from torchops_ds.optim import ElementwiseOptimizer, FusedAdam, State
+
+
+def rule(update, states=("m",), **hyperparameters):
+    declared = {"states": dict.fromkeys(states, State()), "update": staticmethod(update)}
+    declared["hyperparameters"] = {"lr": 0.1, **hyperparameters}
+    return type("Mine", (ElementwiseOptimizer,), declared)
+
+
+def whole_weights(optimizer):
+    model = torch.nn.ParameterList(params_of(optimizer))
+    return list(optimizer.fp32_state_dict(model).values())
+
+
+def assert_mostly_close(actual, expected):
+    """Another order of the arithmetic tips a rare rounding the other way."""
+    for ours, theirs in zip(actual, expected, strict=True):
+        assert ((ours - theirs).abs() > 2e-5).sum() <= 1 + theirs.numel() // 100
+        torch.testing.assert_close(ours, theirs, rtol=0.02, atol=0.01)
+
+
+@pytest.mark.parametrize("mode", MODES)
+def test_adam_written_in_torch_is_fused_adam(device, mode):
+    options = {"weight_decay": 0.1, "rounding_seed": 0}
+    ours, fused = (build(kind, mode, device, **options) for kind in (ElementwiseAdam, FusedAdam))
+    assert_mostly_close(*(whole_weights(train(each, range(4))) for each in (ours, fused)))
+
+
+def large(mode, layout=torch.contiguous_format):
+    dtype, options = MODES[mode]
+    torch.manual_seed(0)
+    values = [torch.randn(5, 7, 11, 13).contiguous(memory_format=layout), torch.randn(1024)]
+    params = [torch.nn.Parameter(value.to(dtype)) for value in values]
+    return ElementwiseAdam(params, lr=0.01, **options)
+
+
+@pytest.mark.parametrize("layout", [torch.contiguous_format, torch.channels_last], ids=str)
+@pytest.mark.parametrize("mode", ["float32", "stochastic", "seven_bytes"])
+def test_pieces_give_the_bits_of_the_whole(mode, layout):
+    expected = snapshot(train(large(mode, layout), range(3)))
+    with mock.patch.object(elementwise, "_PIECE_ON_A_CPU", 256):
+        assert_same_bits(snapshot(train(large(mode, layout), range(3))), expected)
+
+
+def test_update_never_sees_more_than_a_piece():
+    sizes = []
+    mine = rule(lambda w, g, state, step, lr: (sizes.append(w.numel()) or w - lr * g, state))
+    optimizer = mine(ones("cpu", size=1 << 20))
+    sizes.clear()
+    optimizer.step()
+    assert sum(sizes) == 1 << 20 and max(sizes) <= 1 << 17
+
+
+@pytest.mark.parametrize("mode", ["float32", pytest.param("seven_bytes", marks=pytest.mark.slow)])
+def test_a_compiled_step_fuses_it_in_one_graph_for_all_sizes_and_rates(fresh_compiler, mode):
+    from torch._dynamo.utils import counters
+
+    fused, eager = large(mode), large(mode)
+    step = torch.compile(fused.step, fullgraph=True, backend="eager")
+    graphs = []
+    for seed in range(4):
+        for group in (*fused.param_groups, *eager.param_groups):
+            group["lr"] *= 0.9
+        with mock.patch.object(
+            elementwise, "_compiled_step", wraps=elementwise._compiled_step
+        ) as m:
+            train(fused, [seed], step)
+        assert m.call_count == 2
+        train(eager, [seed])
+        graphs.append(counters["stats"]["unique_graphs"])
+    assert graphs[1] == graphs[3] and not counters["graph_break"]
+    assert_mostly_close(whole_weights(fused), whole_weights(eager))
+
+
+def test_it_may_work_in_place_and_hand_a_state_on(device):
+    def update(weight, grad, state, step, lr, flag, name):
+        assert flag is True and name == "text" and step.dim() == lr.dim() == 0
+        last = state["m"].clone()
+        return weight.sub_(lr * grad.mul_(step)), {"m": state["m"].add_(1), "last": last}
+
+    (param,) = params = ones(device)
+    optimizer = rule(update, ("m", "last"), flag=True, name="text")(params, max_grad_norm=9.0)
+    for scale in (1, torch.inf, 1):  # the second step is skipped
+        param.grad = torch.full_like(param, scale)
+        optimizer.step()
+    assert param.grad.tolist() == [1] * 5
+    assert param.tolist() == pytest.approx([0.7] * 5)
+    assert [optimizer.state[param][key].mean() for key in ("m", "last", "step")] == [2, 1, 2]
+
+
+@pytest.mark.parametrize(
+    ("result", "message"),
+    [
+        (lambda w, g: w, "the result of update: expected a pair"),
+        (lambda w, g: (w, {"n": g}), r"expected the states \['m'\], got \['n'\]"),
+        (lambda w, g: (w, {"m": g.sum()}), r"'m' from update: expected shape \[256\].*got \[\]"),
+        (lambda w, g: (w > 0, {"m": g}), "the weight from update: expected a tensor of floats"),
+        (lambda w, g: (w - g / g.norm(), {"m": g}), "depend on each element alone"),
+        (lambda w, g: (w, {"m": g - g.mean()}), "depend on each element alone"),
+        (lambda w, g: (w - g.cumsum(0), {"m": g}), "depend on each element alone"),
+        (lambda w, g: (w - g / g.abs().max(), {"m": g}), "depend on each element alone"),
+    ],
+)
+def test_a_faulty_update_is_refused_when_the_optimizer_is_built(result, message):
+    with pytest.raises(ValueError, match=f"Mine: .*{message}"):
+        rule(lambda w, g, state, step, lr: result(w, g))(ones("cpu"), lr=0)
+
+
+def test_noise_is_allowed_and_the_trial_leaves_the_generator_alone():
+    mine, before = (
+        rule(lambda w, g, state, step, lr: (w + torch.randn_like(w), state)),
+        torch.get_rng_state(),
+    )
+    optimizer = mine(params := ones("cpu"))
+    assert torch.get_rng_state().equal(before)
+    optimizer.step()
+    assert len(params[0].unique()) == 5
+
+
+@pytest.mark.parametrize(
+    ("declared", "message"),
+    [
+        ({"states": ["step"]}, "states: expected names whose keys nothing else uses"),
+        ({"states": ["m", "m_scales"]}, "got 'm_scales'"),
+        ({"maximize": False}, "names that no option or argument has"),
+        ({"lr": None}, r"hyperparameters\['lr'\]: expected a number"),
+    ],
+)
+def test_a_faulty_declaration_is_refused(declared, message):
+    with pytest.raises(ValueError, match=message):
+        rule(lambda *_, **__: None, **declared)
+
+
+def test_bad_hyperparameters_and_states_are_refused_and_change_nothing():
+    with pytest.raises(ValueError, match="betas: expected 2 numbers"):
+        ElementwiseAdam(ones("cpu"), betas=0.9)
+    with pytest.raises(ValueError, match="update: expected a static method"):
+        ElementwiseOptimizer(ones("cpu"))
+    optimizer = train(ElementwiseAdam(params := ones("cpu", 2)), [0])
+    optimizer.state[params[1]]["exp_avg"] = torch.zeros(1)
+    before = snapshot(optimizer)
+    with pytest.raises(ValueError, match=r"'exp_avg': expected shape \[5\], got \[1\]"):
+        optimizer.step()
+    assert_same_bits(snapshot(optimizer), before)

@@ -1,0 +1,168 @@
+"""Runs a user's `update` on pieces of each tensor, between the codecs of its weight and state."""
+
+import functools
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+
+from .._checks import NARROW_DTYPES, dtype_text, refuse, shape_text
+from .._state import random_bits
+from .._state.codecs.base import blocks_of
+from .._stores.task import cut_into_runs
+from .._torch.compiler import compile_with_dynamic_rows
+from ..portable.operands import Operands, Settings
+from .batch import Batch, Controls
+from .kernels import Step
+
+# Each eager op makes a temporary, which should stay in a CPU's cache.
+_PIECE_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
+_ROW = 128
+"""A compiled piece has rows of so many elements, which is a whole number of every codec's blocks."""
+_FUSING_DEVICES = ("cpu", "cuda", "xpu")
+
+
+class Update(NamedTuple):
+    """A subclass's `update`, with checks of what it returns."""
+
+    owner: str
+    function: Callable[..., Any]
+    states: tuple[str, ...]
+
+    def __call__(
+        self, weight: Tensor, grad: Tensor, states: Sequence[Tensor], keywords: Mapping[str, Any]
+    ) -> list[Tensor]:
+        """The new weight, and then the new states. It gets copies, so it may work in place."""
+        state = {name: value.clone() for name, value in zip(self.states, states, strict=True)}
+        step, *_ = keywords.values()
+        others = {name: value for name, value in keywords.items() if name != "step"}
+        result = self.function(weight.clone(), grad, state, step, **others)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
+            expected = "a pair of the new weight and a dict of the new states"
+            refuse(self.owner, "the result of update", expected, type(result).__name__)
+        if set(result[1]) != set(self.states):
+            expected = f"the states {list(self.states)}"
+            refuse(self.owner, "the result of update", expected, list(result[1]))
+        named = [("the weight", result[0]), *((repr(n), result[1][n]) for n in self.states)]
+        for name, value in named:
+            if not (isinstance(value, Tensor) and value.is_floating_point()):
+                got = dtype_text(value.dtype) if isinstance(value, Tensor) else type(value).__name__
+                refuse(self.owner, f"{name} from update", "a tensor of floats", got)
+            if value.shape != weight.shape:
+                expected = f"shape {shape_text(weight.shape)} (like the weight that it got)"
+                refuse(self.owner, f"{name} from update", expected, shape_text(value.shape))
+        return [value.to(weight.dtype) for _, value in named]
+
+
+def keywords_of(inputs: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
+    """The hyperparameters as `update` takes them. The inputs "betas[0]" and "betas[1]" make a tuple."""
+    keywords: dict[str, Any] = {}
+    for label, value in inputs.items():
+        name, is_item, _ = label.partition("[")
+        value = convert(value) if isinstance(value, Tensor) else value
+        keywords[name] = (*keywords.get(name, ()), value) if is_item else value
+    return keywords
+
+
+def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[Batch]) -> None:
+    for batch in batches:
+        for codec in batch.codecs.values():
+            for array in codec.arrays:  # no op has looked at them
+                for param, tensor in zip(batch.params, batch.arrays[array.key], strict=True):
+                    if tensor.shape != (shape := array.shape_beside(param.shape)):
+                        expected, got = f"shape {shape_text(shape)}", shape_text(tensor.shape)
+                        refuse(update.owner, f"the state {array.key!r}", expected, got)
+    step.run(functools.partial(_step_batch, update, labels), batches)
+
+
+def _step_batch(update: Update, labels: Sequence[str], controls: Controls, batch: Batch) -> None:
+    device = batch.params[0].device
+    is_wide = device.type == "cpu" or any(p.dtype == torch.float64 for p in batch.params)
+    dtype = torch.float64 if is_wide else torch.float32
+
+    def scalar(value: Any) -> Tensor:
+        """Without waiting for the device, and in one form, so that one graph serves all steps."""
+        if isinstance(value, Tensor) and value.device == device:
+            return value.detach().reshape(()).to(dtype)
+        return torch.full((), float(value), dtype=dtype, device=device)
+
+    settings = Settings({**batch.inputs, **controls}, device, dtype)
+    if settings.skip is True:
+        return
+    settings.grad_shrink, settings.grad_factor = map(
+        scalar, (settings.grad_shrink, settings.grad_factor)
+    )
+    inputs = {label: batch.inputs[label] for label in labels}
+    keywords = keywords_of({**inputs, "lr": scalar(settings.lr)}, scalar)
+    fuses = batch.fuses and device.type in _FUSING_DEVICES
+    for i, count in enumerate(batch.steps):
+        taken = count.reshape(()) + 1
+        arguments = {"step": scalar(taken), **keywords}
+        key = batch.rounding_keys[i] if batch.rounding_keys else None
+        start, secret = random_bits.stream(key, taken) if key is not None else (None, None)
+        for piece, is_fused in _pieces(batch, i, settings, fuses):
+            run = _compiled_step() if is_fused else _step_piece
+            run(update, piece, arguments, None if start is None else start + piece.first, secret)
+        count.copy_(settings.unless_skipped(taken, count.reshape(())).view(count.shape))
+
+
+def _pieces(
+    batch: Batch, i: int, settings: Settings, fuses: bool
+) -> Iterator[tuple[Operands, bool]]:
+    """Those of one parameter, each with whether the compiled step takes it."""
+    codecs = list(batch.codecs.values())
+    stored = [batch.arrays[codec.key][i] for codec in codecs]
+    scales = [batch.arrays[each.key][i] for codec in codecs for each in codec.arrays[1:]]
+    low_bits = [each for each in (batch.low_bits or [])[i : i + 1] if each is not None]
+    tensors = [batch.params[i].detach(), batch.grads[i].detach(), *stored, *low_bits]
+    most = _LARGE_PIECE if fuses or not tensors[0].is_cpu else _PIECE_ON_A_CPU
+    runs: Any = [tensors]  # the rows of a strided tensor do not end where blocks do
+    if not scales or all(each.is_contiguous() for each in tensors):
+        runs = cut_into_runs(tensors, tensors[0], most)
+    first, stochastic = 0, tuple(NARROW_DTYPES) if batch.stochastic else ()
+    for run in runs:
+        parts = [(run, False)]
+        if fuses and run[0].numel() >= 2 * _ROW and all(each.is_contiguous() for each in run):
+            body = run[0].numel() // _ROW * _ROW
+            parts = [([each.view(-1)[:body].view(-1, _ROW) for each in run], True)]
+            if body < run[0].numel():
+                parts.append(([each.view(-1)[body:] for each in run], False))
+        for (param, grad, *arrays), is_fused in parts:
+            span = slice(first, first + param.numel())
+            piece = Operands(
+                *(settings, param, grad, arrays[: len(stored)], None),
+                master=arrays[-1] if low_bits else None,
+                copy=None,
+                rounding_key=None,
+                stochastic=stochastic,
+                codecs=codecs,
+                scales=[x[blocks_of(span, c.block)] for x, c in zip(scales, codecs, strict=False)],
+                first=first,
+            )
+            first = span.stop
+            if param.numel():
+                yield piece, is_fused
+
+
+def _step_piece(
+    update: Update, piece: Operands, keywords: Mapping[str, Any], start: Any, secret: Any
+) -> None:
+    if start is not None:
+        positions = torch.arange(piece.param.numel(), device=piece.param.device)
+        piece.bits = random_bits.bits_at(positions.view(piece.param.shape), start, secret)
+    weight, *states = update(piece.weight(), piece.grad(), piece.states(), keywords)
+    piece.store_states(*states)
+    piece.store_weight(weight)
+
+
+@functools.cache
+def _compiled_step() -> Callable[..., None]:
+    """One graph serves tensors of every size."""
+    compiled = compile_with_dynamic_rows(_step_piece)
+
+    def run(update: Update, piece: Operands, *others: Any) -> None:
+        tensors = [piece.param, piece.raw_grad, piece.master, *piece.stored, *piece.scales]
+        compiled([each for each in tensors if each is not None], update, piece, *others)
+
+    return run
