@@ -13,7 +13,11 @@ def accesses():
     yield "GradSquares", (4, 0)  # four packs of its one at once
     for rule in KERNELS.values():
         name, states = rule.name.title().replace("_", ""), len(rule.states)
-        if rule.measure_op:
+        if rule.factored:
+            name = f"AdafactorPasses.{{0,6}}{len(name)}{name}ELb.E"
+            yield f"{name}7Measure", (2, 0)
+            yield f"{name}6Update", (2 + states, 1 + states)
+        elif rule.measure_op:
             yield f"{name}7Measure", (2 + states, states)
             yield f"{name}6Update", (1 + states, 1)
         else:

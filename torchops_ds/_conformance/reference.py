@@ -115,6 +115,10 @@ def plain_sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparamet
     return Result(p - h.lr * (g + h.weight_decay * p), [])
 
 
+def cautious_sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    return Result(p - h.lr * (g + h.weight_decay * p * (g * p >= 0)), [])
+
+
 def sgd(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
     g = g + h.weight_decay * p
     b = h.momentum * states[0] + (1 - h.dampening) * g if step > 1 and h.momentum else g

@@ -149,7 +149,7 @@ def _step_piece(
     update: Update, piece: Operands, keywords: Mapping[str, Any], start: Any, secret: Any
 ) -> None:
     if start is not None:
-        positions = torch.arange(piece.param.numel(), device=piece.param.device)
+        positions = torch.arange(piece.param.numel(), dtype=torch.int32, device=piece.param.device)
         piece.bits = random_bits.bits_at(positions.view(piece.param.shape), start, secret)
     weight, *states = update(piece.weight(), piece.grad(), piece.states(), keywords)
     piece.store_states(*states)

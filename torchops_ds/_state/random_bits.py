@@ -1,4 +1,4 @@
-"""Stochastic rounding with the random bits of csrc/ops/common/rounding.h, in int64 arithmetic."""
+"""Stochastic rounding with the random bits of csrc/ops/common/rounding.h, in ATen calls."""
 
 from typing import Any
 
@@ -12,7 +12,7 @@ WEIGHT, FIRST_STATE = range(2)
 
 def _times(x: Any, factor: int) -> Any:
     # The factor read as a signed number gives the same low word and cannot overflow.
-    return x * (factor - (factor >> 31 << 32)) & _WORD
+    return x * _signed(factor) & _WORD
 
 
 def _scramble(x: Any, key: Any) -> Any:
@@ -41,26 +41,31 @@ def stream(rounding_key: int, step: torch.Tensor) -> tuple[torch.Tensor, torch.T
     return start, _scramble(count, _scramble(name, 0x9E3779B9))
 
 
+def _signed(word: Any) -> Any:
+    return word - (word >> 31 << 32)
+
+
 def bits_at(positions: torch.Tensor, start: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
-    spread = _times((positions + start) & _WORD, 0x85EBCA6B)
-    return _times(spread ^ spread >> 13 ^ key, 0xC2B2AE35)
+    """In int32, whose arithmetic wraps around, and is several times as fast as int64's."""
+    spread = (positions.int() + _signed(start & _WORD).int()) * _signed(0x85EBCA6B)
+    return (spread ^ (spread >> 13 & 0x7FFFF) ^ _signed(key).int()) * _signed(0xC2B2AE35)
 
 
 def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Tensor:
     """32 random bits for each element."""
-    return bits_at(_positions(param), *stream(rounding_key, step))
+    return bits_at(_positions(param), *stream(rounding_key, step)).long() & _WORD
 
 
 def remixed_dither(bits: torch.Tensor) -> torch.Tensor:
     """16 bits that are as good as independent of either half of a draw."""
-    return (_times(bits, 0x9E3779B1) >> 16).to(torch.int32)
+    return bits.int() * _signed(0x9E3779B1) >> 16 & 0xFFFF
 
 
 def dither_for(role: int, bits: torch.Tensor) -> torch.Tensor:
     """16 bits of a draw, for the weight or for one of the states."""
     if role > FIRST_STATE:
         return remixed_dither(bits)
-    return (bits >> 16 if role == WEIGHT else bits & 0xFFFF).to(torch.int32)
+    return ((bits >> 16 if role == WEIGHT else bits) & 0xFFFF).to(torch.int32)
 
 
 def round_stochastically(

@@ -98,11 +98,38 @@ def inductor_is_copying_an_offset_input() -> bool:
     )
 
 
+def _inductor_with_scalars_apart(module: torch.fx.GraphModule, _: list[Any]) -> Any:
+    """Inductor would work out `beta**step` anew for every few elements. So a first graph, which
+    runs eagerly, has all that depends on scalars alone, and the second gets its results."""
+    first, second = torch.fx.Graph(), torch.fx.Graph()
+    scalars: dict[torch.fx.Node, torch.fx.Node] = {}
+    in_second: dict[torch.fx.Node, torch.fx.Node] = {}
+    for node in module.graph.nodes:
+        value = node.meta.get("example_value")
+        is_scalar = isinstance(value, torch.Tensor) and value.dim() == 0
+        if node.op == "placeholder":
+            given, in_second[node] = first.placeholder(node.name), second.placeholder(node.name)
+            if is_scalar:
+                scalars[node] = given
+        elif is_scalar and node.all_input_nodes and set(node.all_input_nodes) <= scalars.keys():
+            scalars[node] = first.node_copy(node, scalars.__getitem__)
+    computed = [node for node in scalars if node not in in_second]
+    handed_on = [node for node in computed if not node.users.keys() <= scalars.keys()]
+    first.output([scalars[node] for node in handed_on])
+    in_second.update({node: second.placeholder(node.name) for node in handed_on})
+    for node in module.graph.nodes:
+        if node.op != "placeholder" and node not in scalars:
+            in_second[node] = second.node_copy(node, in_second.__getitem__)
+    before = torch.fx.GraphModule(module, first).forward
+    given = [*module.graph.find_nodes(op="placeholder"), *handed_on]
+    examples = [node.meta["example_value"] for node in given]
+    rest = torch._dynamo.lookup_backend("inductor")(torch.fx.GraphModule(module, second), examples)
+    return lambda *arguments: rest(*arguments, *before(*arguments))
+
+
 def compile_with_dynamic_rows(function: Callable[..., None]) -> Callable[..., None]:
     """The result first takes the tensors whose first size varies, and then `function`'s arguments."""
-    import torch._dynamo
-
-    compiled = torch.compile(function, dynamic=False)
+    compiled = torch.compile(function, dynamic=False, backend=_inductor_with_scalars_apart)
 
     def run(varying: list[torch.Tensor], *arguments: Any) -> None:
         for tensor in varying:

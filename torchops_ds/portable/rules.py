@@ -112,6 +112,12 @@ def plain_sgd(t: Operands, s: Settings) -> None:
     t.store_weight(weight - s.lr * _decayed(t, s, weight))
 
 
+def cautious_sgd(t: Operands, s: Settings) -> None:
+    weight, grad = t.weight(), t.grad()
+    decay = torch.where(weight.sign() * grad < 0, 0, s.weight_decay * weight)
+    t.store_weight(weight - s.lr * (grad + decay))
+
+
 def sgd(t: Operands, s: Settings) -> None:
     weight, (buffer,) = t.weight(), t.states()
     grad, starts = _decayed(t, s, weight), (t.count == 1) | (s.momentum == 0)

@@ -56,8 +56,10 @@ using MemoryFor = std::conditional_t<
     EvenOddMemory<Source>,
     std::conditional_t<kStreamsCopy<Source>, StreamedCopyMemory<Source>, OrderedMemory<T, Source>>>;
 
-// Hardware prefetchers stop at each page, and with five streams that is often.
-constexpr int kPrefetchBytes = 1024;
+// Hardware prefetchers stop at each page, and with five streams that is often. A pass with few
+// streams must look further ahead to have as many bytes on their way.
+template <class Rule>
+constexpr int kPrefetchBytes = contains(Rule::kReads, kState0) ? 1024 : 4096;
 
 template <class Rule>
 TORCHOPS_INLINE void prefetch_ahead(const Span& span, const Format& format, int64_t index,
@@ -68,7 +70,7 @@ TORCHOPS_INLINE void prefetch_ahead(const Span& span, const Format& format, int6
     if (!contains(roles, Role(role))) continue;
     const int width = size_of(format.dtypes[role]);
     const auto ahead =
-        reinterpret_cast<uintptr_t>(span.data[role]) + index * width + kPrefetchBytes;
+        reinterpret_cast<uintptr_t>(span.data[role]) + index * width + kPrefetchBytes<Rule>;
 #pragma GCC unroll 8
     for (int byte = 0; byte < count * width; byte += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
