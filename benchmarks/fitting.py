@@ -1,6 +1,7 @@
 """Models that do not fit: the device's peak in each mode, and what a step in backward costs."""
 
 import argparse
+import functools
 import importlib
 import math
 import subprocess
@@ -10,7 +11,7 @@ from typing import Any
 
 import torch
 
-from torchops_ds.optim import FusedAdam
+from torchops_ds.optim import FusedAdafactor, FusedAdam
 
 from .harness import Contender, Result, Seconds, compare, timed
 from .peers import SEVEN_BYTES
@@ -20,12 +21,21 @@ Params = Sequence[torch.Tensor]
 
 TOKENS = 256
 _FIXED_BYTES = 64 << 20
-_MODES = {
-    "a plain step": (False, False, 7.1),
-    "the step inside backward": (True, False, 5.1),
-    "cpu_offload": (False, True, 4.1),
-    "both": (True, True, 2.0),
+_SEVEN_BYTES = functools.partial(FusedAdam, **SEVEN_BYTES)
+_ADAFACTOR = functools.partial(FusedAdafactor, scale_parameter=False, relative_step=False)
+_MODES: dict[str, tuple[Callable[..., Any], bool, float]] = {
+    "a plain step": (_SEVEN_BYTES, False, 7.1),
+    "the step inside backward": (_SEVEN_BYTES, True, 5.1),
+    "cpu_offload": (functools.partial(_SEVEN_BYTES, cpu_offload=True), False, 4.1),
+    "both": (functools.partial(_SEVEN_BYTES, cpu_offload=True), True, 2.0),
+    "Adafactor inside backward": (_ADAFACTOR, True, 2.05),
+    "the same with an 8-bit momentum": (
+        functools.partial(_ADAFACTOR, beta1=0.9, state_dtype=torch.int8),
+        True,
+        3.05,
+    ),
 }
+"""The optimizer, whether it steps inside backward, and the target's bytes for each parameter."""
 
 
 def _finish(optimizer: FusedAdam, loss: torch.Tensor, inside: bool) -> None:
@@ -42,12 +52,12 @@ def _loss_without_activations(params: Params) -> torch.Tensor:
     return torch.stack([param.view(-1)[0] for param in params]).sum()
 
 
-def _peak(shapes: Shapes, inside: bool, offload: bool) -> int:
+def _peak(shapes: Shapes, build: Callable[..., Any], inside: bool) -> int:
     device = torch.accelerator.current_accelerator()
-    model = torch.nn.ParameterList(torch.ones(shape).bfloat16().to(device) for shape in shapes)
-    optimizer = FusedAdam(params := [*model], cpu_offload=offload, **SEVEN_BYTES)
-    weights = {name: torch.ones(()).expand(p.shape) for name, p in model.named_parameters()}
-    optimizer.set_master_weights(model, weights)  # so that the step finds all its state there
+    optimizer = build(
+        params := [torch.ones(s).bfloat16().to(device).requires_grad_() for s in shapes]
+    )
+    _finish(optimizer, _loss_without_activations(params), inside)  # this one makes the state
     torch.accelerator.reset_peak_memory_stats()
     _finish(optimizer, _loss_without_activations(params), inside)
     return torch.accelerator.max_memory_allocated()
@@ -59,8 +69,8 @@ def _print_peaks() -> None:
     print(f"On {torch.accelerator.current_accelerator()}; the slope is from 6 layers to 12.")
     whole, half = GPT2, GPT2[: 2 + 6 * 12]
     counts = [sum(map(math.prod, shapes)) for shapes in (whole, half)]
-    for name, (inside, offload, target) in _MODES.items():
-        peaks = [_peak(shapes, inside, offload) for shapes in (whole, half)]
+    for name, (build, inside, target) in _MODES.items():
+        peaks = [_peak(shapes, build, inside) for shapes in (whole, half)]
         slope = (peaks[0] - peaks[1]) / (counts[0] - counts[1])
         allowed = target * counts[0] + _FIXED_BYTES + 2 * max(map(math.prod, whole))
         verdict = "met" if peaks[0] <= allowed and round(slope, 2) <= target else "MISSED"
@@ -134,7 +144,7 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
         yield compare(title, ways, options.rounds, {"step inside, 1,000": 1 / 12})
     if options.only in (title := "The host's time for a tensor, of 2,000 of 8 x 96 in 7 bytes"):
         yield _cost_of_a_tensor(title, options.rounds)
-    if options.only in (title := "The device's peak in 7 bytes, GPT-2"):
+    if options.only in (title := "The device's peak, GPT-2"):
         # A process cannot give the toy device back.
         notes = subprocess.check_output([sys.executable, "-m", __name__], text=True).splitlines()
         yield Result(title, {}, notes=notes)

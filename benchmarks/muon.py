@@ -6,7 +6,7 @@ from collections.abc import Iterator
 import torch
 
 from torchops_ds._conformance import reference
-from torchops_ds._rules.muon.orthogonal import fast_dtype
+from torchops_ds._rules.muon.products import fast_dtype
 from torchops_ds.optim import FusedMuon
 
 from .harness import Result, compare

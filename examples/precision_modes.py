@@ -1,4 +1,4 @@
-"""Plots the held-out loss of one run in each precision mode, and in bitsandbytes' if installed.
+"""Plots the held-out loss of Adam in each precision mode, of Adafactor, and of bitsandbytes.
 
 python examples/precision_modes.py
 python examples/precision_modes.py --model tiny --steps 2000 --lr 2e-3 --decay --seeds 3
@@ -14,7 +14,7 @@ from language_model import Corpus, built_in_text, compute_in_float32, load_model
 from matplotlib.figure import Figure
 from tqdm import trange
 
-from torchops_ds.optim import FusedAdam
+from torchops_ds.optim import FusedAdafactor, FusedAdam
 
 MODES: dict[str, tuple[torch.dtype, dict[str, Any], str]] = {
     "fp32": (torch.float32, {}, "-"),
@@ -22,6 +22,7 @@ MODES: dict[str, tuple[torch.dtype, dict[str, Any], str]] = {
     "bf16, master weights": (torch.bfloat16, {"master_weights": True}, "--"),
     "bf16, rounded to nearest": (torch.bfloat16, {"stochastic_rounding": False}, ":"),
     "bf16, 7 bytes": (torch.bfloat16, {"state_dtype": torch.int8, "extra_weight_bits": 8}, "-."),
+    "bf16, Adafactor": (torch.bfloat16, {"scale_parameter": False, "relative_step": False}, "--"),
 }
 PEER = "fp32, bitsandbytes' 8-bit state"
 if importlib.util.find_spec("bitsandbytes"):
@@ -31,7 +32,8 @@ POINTS = 6
 
 def optimizer_for(mode: str, model: torch.nn.Module, lr: float) -> Any:
     if mode != PEER:
-        return FusedAdam(model.parameters(), lr=lr, max_grad_norm=1.0, **MODES[mode][1])
+        kind = FusedAdafactor if "Adafactor" in mode else FusedAdam
+        return kind(model.parameters(), lr=lr, max_grad_norm=1.0, **MODES[mode][1])
     from bitsandbytes.optim import AdamW8bit
 
     def clip(*_: Any) -> None:
@@ -83,7 +85,7 @@ def main() -> None:
             style, label = f"C{number}{MODES[mode][2]}", None if seed else mode
             axes.plot(list(points), list(points.values()), style, label=label, linewidth=2)
     axes.set(xlabel="step", ylabel="held-out loss")
-    axes.set_title(f"{options.model}, Adam, lr {options.lr:g}", parse_math=False)
+    axes.set_title(f"{options.model}, lr {options.lr:g}", parse_math=False)
     axes.legend(frameon=False)
     figure.savefig(options.out, dpi=110)
 

@@ -49,6 +49,12 @@ class Sharding:
         placements = [Partial() if split else Replicate() for split in self.split]
         return _reduce(part, self.mesh, placements)
 
+    def sum_each_over_shards_(self, parts: Sequence[torch.Tensor]) -> None:
+        """In place, with one all-reduce for all of them."""
+        total = self.sum_over_shards(torch.cat([each.reshape(-1) for each in parts]))
+        for part, summed in zip(parts, total.split([each.numel() for each in parts]), strict=True):
+            part.copy_(summed.view(part.shape))
+
 
 def _reduce(part: torch.Tensor, mesh: Any, placements: Sequence[Any]) -> torch.Tensor:
     """One all-reduce for each partial placement; the others are left as they are."""

@@ -42,10 +42,9 @@ def test_the_cuda_key_leads_into_the_library(cuda_library, op):
     assert re.search(r"^CUDA: registered at .*kernels\.h", kernels, re.MULTILINE)
     tensors = Tensors.ones([3], "cpu")
     tensors.grads[0] = tensors.grads[0].int()
-    extra = {"squared_norms": torch.ones(1, 2)} if op == "_lamb_apply_" else {}
     with pytest.raises(ValueError, match=f"^{op}: grad.*got int32"):
         keys = torch.DispatchKeySet(torch.DispatchKey.CUDA)
-        _library.overload(op).redispatch(keys, **arguments(op, tensors, **extra))
+        _library.overload(op).redispatch(keys, **arguments(op, tensors))
 
 
 def test_the_library_has_its_own_runtime_and_needs_only_the_stable_abi(cuda_library):

@@ -32,8 +32,6 @@ def test_each_op_traces_as_one_node_on_fake_cuda_tensors(op):
     overload = _library.overload(op)
     with FakeTensorMode():
         given = arguments(op, fake_tensors())
-        if op == "_lamb_apply_":
-            given["squared_norms"] = torch.empty(3, 2, device=GPU)
         if isinstance(given.get("lr"), torch.Tensor):
             given["lr"] = torch.empty((), device=GPU)
         tensors = {name: x for name, x in given.items() if isinstance(x, list | torch.Tensor)}

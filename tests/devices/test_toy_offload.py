@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 from unittest import mock
 
 import pytest
@@ -9,7 +10,15 @@ import torch
 
 from tests.support import products
 from tests.support.steps import assert_same_bits
-from tests.support.training import MODES, OPTIMIZERS, SEVEN_BYTES, Muon, params_of, through_a_file
+from tests.support.training import (
+    MODES,
+    MUON_VARIANTS,
+    OPTIMIZERS,
+    SEVEN_BYTES,
+    Muon,
+    params_of,
+    through_a_file,
+)
 from torchops_ds._stores import transfer
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 
@@ -97,6 +106,36 @@ def test_the_bits_are_those_of_a_plain_step(toy, kind, mode):
 @pytest.mark.parametrize("mode", ["stochastic", "masters", "seven_bytes"])
 def test_so_are_they_with_the_state_in_a_file(toy, tmp_path, kind, mode):
     assert toy.run(equals_the_cpu, kind, mode, swap_dir=tmp_path) == {"cpu"}
+
+
+@pytest.mark.parametrize("in_a_file", [False, True])
+def test_so_are_those_of_muons_variants(toy, tmp_path, in_a_file):
+    kind, store = (
+        functools.partial(Muon, **MUON_VARIANTS),
+        {"swap_dir": tmp_path} if in_a_file else {},
+    )
+    assert toy.run(equals_the_cpu, kind, "seven_bytes", **store) == {"cpu"}
+
+
+def bytes_that_muon_sends_to_the_host():
+    """For each parameter, in 7 bytes."""
+    param, sent = torch.nn.Parameter(torch.ones(128, 256).bfloat16().to("toy")), []
+    optimizer = Muon([param], **SEVEN_BYTES, cpu_offload=True)
+    param.grad = torch.ones_like(param)
+    optimizer.step()
+    copy = torch.Tensor.copy_
+
+    def counted(target, source, *others, **options):
+        sent.append(source.nbytes if target.is_cpu and not source.is_cpu else 0)
+        return copy(target, source, *others, **options)
+
+    with mock.patch.object(torch.Tensor, "copy_", counted):
+        optimizer.step()
+    return sum(sent) / param.numel()
+
+
+def test_only_muons_state_goes_to_the_host_and_no_workspace(toy):
+    assert 2 < toy.run(bytes_that_muon_sends_to_the_host) < 2.01
 
 
 def muon_equals_the_cpu(dtype, mode):

@@ -12,7 +12,7 @@ from torch.distributed.fsdp import fully_shard
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
 
 from tests.support import experts
-from tests.support.training import Muon
+from tests.support.training import MUON_VARIANTS, Muon
 from torchops_ds._rules.muon import exchange, stages
 from torchops_ds._step import backward_pass
 from torchops_ds.optim import FusedMuon
@@ -52,13 +52,14 @@ def test_two_ranks_equal_one_with_clipping(two_ranks, options):
     assert_ranks_match(two_ranks.run(fsdp, range(4), **options), expected, rtol=2e-4)
 
 
-def test_a_checkpoint_from_two_ranks_resumes_on_one(one_rank, two_ranks, tmp_path):
-    two_ranks.run(fsdp, range(2), save=tmp_path)
-    resumed = one_rank.run(fsdp, range(2, 4), load=tmp_path)
-    assert_ranks_match(resumed, alone(range(4)), rtol=2e-4)
+@pytest.mark.parametrize("options", [{}, MUON_VARIANTS], ids=["plain", "variants"])
+def test_a_checkpoint_from_two_ranks_resumes_on_one(one_rank, two_ranks, tmp_path, options):
+    two_ranks.run(fsdp, range(2), save=tmp_path, **options)
+    resumed = one_rank.run(fsdp, range(2, 4), load=tmp_path, **options)
+    assert_ranks_match(resumed, alone(range(4), **options), rtol=2e-4)
 
 
-def stepped(shapes, placements=None, sizes=None, round_size=1 << 24, matrices="flattened"):
+def stepped(shapes, placements=None, sizes=None, round_size=1 << 24, matrices="flattened", **more):
     """With the number of collectives in a step, and the shapes that this rank orthogonalized."""
     torch.manual_seed(0)
 
@@ -70,7 +71,8 @@ def stepped(shapes, placements=None, sizes=None, round_size=1 << 24, matrices="f
         return distribute_tensor(whole, training.mesh(**sizes), here, src_data_rank=None)
 
     params = [nn.Parameter(noise(shape)) for shape in shapes]
-    optimizer = FusedMuon([{"params": [p], "matrices": matrices} for p in params], use_muon=True)
+    groups = [{"params": [p], "matrices": matrices, **more} for p in params]
+    optimizer = FusedMuon(groups, use_muon=True)
     for _ in range(2):
         for param in params:
             param.grad = noise(param.shape)
@@ -106,6 +108,24 @@ def test_so_do_stacks_and_whole_experts_stay_on_their_rank(two_ranks, placement)
     ):
         assert_same(weights, stepped(shapes, **stacked)[0])
         assert (collectives == 0) is (placement == Shard(0))
+
+
+@pytest.mark.parametrize("placement", [Shard(0), Shard(1), Replicate()], ids=str)
+@pytest.mark.parametrize(
+    ("matrices", "shapes"),
+    [
+        ("flattened", [(7, 6), (7, 1, 4)]),
+        ("stacked", [(3, 7, 5), (1, 7, 2), (7, 3)]),
+        ("transposed", [(5, 7), (1, 7)]),
+    ],
+)
+def test_the_variants_match_too_for_one_more_collective(two_ranks, placement, matrices, shapes):
+    options = {"matrices": matrices, "row_splits": (5, 2), "lr": 0.1, **MUON_VARIANTS}
+    for weights, collectives, _ in two_ranks.run(
+        stepped, shapes, [placement], {"world": 2}, **options
+    ):
+        torch.testing.assert_close(weights, stepped(shapes, **options)[0])
+        assert collectives == (0 if placement.is_replicate() else 3)
 
 
 def mixture_of_experts(sharded):

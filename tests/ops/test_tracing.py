@@ -21,31 +21,20 @@ pytestmark = pytest.mark.usefixtures("fresh_compiler")
 ops = torch.ops.deepspeed
 
 
-def complete_arguments(op, tensors):
-    given = arguments(op, tensors, step=2)
-    if op == "_lamb_apply_":
-        param = tensors.params[0]
-        dtype = torch.promote_types(param.dtype, torch.float32)
-        given["squared_norms"] = torch.ones(
-            len(tensors.params), 2, dtype=dtype, device=param.device
-        )
-    return given
-
-
 @pytest.mark.parametrize("dtype", DTYPES, ids=str)
 @pytest.mark.parametrize("op", OPTIMIZER_OPS)
 def test_opcheck(device, op, dtype):
     tensors = Tensors.random([(3, 5), 4], device, dtype)
     if op == "adam_rollback" and dtype.itemsize == 2:  # only its gradient may be that narrow
         tensors = Tensors.fresh([param.float() for param in tensors.params], tensors.grads)
-    results = torch.library.opcheck(_library.overload(op), (), complete_arguments(op, tensors))
+    results = torch.library.opcheck(_library.overload(op), (), arguments(op, tensors, step=2))
     assert set(results.values()) == {"SUCCESS"}
 
 
 @pytest.mark.parametrize("op", OPTIMIZER_OPS)
 def test_meta_tensors_give_the_real_output_shape(op):
     real, meta = (
-        _library.overload(op)(**complete_arguments(op, Tensors.ones([(3, 5), 4], where)))
+        _library.overload(op)(**arguments(op, Tensors.ones([(3, 5), 4], where), step=2))
         for where in ("cpu", "meta")
     )
     assert real is meta is None or (meta.is_meta, meta.shape, meta.dtype) == (

@@ -18,6 +18,7 @@ from tests.support.training import (
     ones,
     parameters,
     snapshot,
+    state_of,
     through_a_file,
     train,
 )
@@ -50,10 +51,8 @@ def test_moments_that_are_assigned_replace_the_codes(device, prepare, store):
 @each_optimizer
 def test_a_checkpoint_has_what_was_assigned(make):
     params = parameters("cpu")
-    wide = train(make(copy.deepcopy(params)), [0, 1])
     optimizer = train(make(params, state_dtype=int8), [0, 1])
-    names = wide.state[wide.param_groups[0]["params"][0]].keys() - {"step"}
-    optimizer.state[params[0]].update({name: torch.full_like(params[0], 2) for name in names})
+    optimizer.state[params[0]].update(names := state_of(optimizer, params[0], 2.0))
     wide = make(params, keep_options=True)
     wide.load_state_dict(through_a_file(optimizer))
     assert all(wide.state[params[0]][name].eq(2).all() for name in names)
@@ -218,7 +217,7 @@ def test_a_muon_step_that_runs_out_of_memory_leaves_no_checkpoint(monkeypatch, s
     optimizer = train(FusedMuon(parameters("cpu")[:1], **store), [0])
     saved = through_a_file(optimizer)
     with monkeypatch.context() as patch, pytest.raises(torch.OutOfMemoryError):
-        patch.setattr(torch, "bmm", no_memory)
+        patch.setattr(torch, "addmm", no_memory)
         optimizer.step()
     for call in (optimizer.state_dict, optimizer.step):
         with pytest.raises(RuntimeError, match="did not end"):

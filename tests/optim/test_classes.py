@@ -15,6 +15,7 @@ from expecttest import assert_expected_inline
 from tests.support.steps import assert_all, assert_same_bits, follow
 from tests.support.training import (
     OPTIMIZERS,
+    ElementwiseAdam,
     MomentumSGD,
     build,
     each_mode,
@@ -24,6 +25,7 @@ from tests.support.training import (
     rule_of,
     snapshot,
     state_names,
+    state_of,
     train,
 )
 from torchops_ds import optim
@@ -46,15 +48,17 @@ from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedSGD
 def test_each_group_follows_the_reference(back_end, make, options):
     optimizer = build(make, "float32", back_end, **options)
     params = params_of(optimizer)
-    rules = [rule_of(optimizer, param) for param in params]
+    # A rule that is written in Python must follow the same formula as our own.
+    native = build(FusedAdam, "float32", back_end) if make is ElementwiseAdam else optimizer
+    rules = [rule_of(native, param) for param in params]
     settings = [
-        Hyperparameters(**{each.name: each.read(group) for each in rule_of(optimizer, p).inputs})
-        for group in optimizer.param_groups
+        Hyperparameters(**{each.name: each.read(group) for each in rule_of(native, p).inputs})
+        for group in native.param_groups
         for p in group["params"]
     ]
     assert {**vars(settings[0]), **options} == vars(settings[0])
     assert [(h.lr, h.weight_decay) for h in settings[1:3]] == [(0.01, 0.1), (0.03, 0)]
-    results = [(exact(p), [exact(p) * 0] * 3) for p in params]
+    results = [(exact(p), [*map(exact, state_of(optimizer, p, 0.0).values())]) for p in params]
     for step in range(1, 11):
         train(optimizer, [step])
         results = [
@@ -187,11 +191,13 @@ def test_replaced_data_and_state_are_followed(device, make):
 
 @each_optimizer
 def test_a_step_allocates_nothing_like_a_parameter(make):
-    params = ones("cpu", 2, torch.bfloat16, 100_000)
+    in_pieces = make is ElementwiseAdam
+    params = ones("cpu", 2, torch.bfloat16, 1_000_000)
     optimizer = train(make(params, master_weights=True, max_grad_norm=1.0), [0])
     with torch.profiler.profile(profile_memory=True) as profile:
         optimizer.step()
-    assert 0 < max(event.self_cpu_memory_usage for event in profile.events()) < 1000
+    largest = max(event.self_cpu_memory_usage for event in profile.events())
+    assert 0 < largest < (1_100_000 if in_pieces else 1000)
 
 
 def test_what_the_constructors_refuse():
@@ -255,7 +261,7 @@ def test_a_sparse_embedding_is_refused_by_name(device, make):
         make(embedding.parameters()).step()
 
 
-@pytest.mark.parametrize("module", ["_base", "_classes", "_muon"])
+@pytest.mark.parametrize("module", ["_base", "_classes", "_elementwise", "_muon"])
 def test_the_docstring_examples(module):
     names = {**vars(optim), "torch": torch}
     outcome = doctest.testmod(sys.modules[f"{optim.__name__}.{module}"], extraglobs=names)
@@ -267,7 +273,8 @@ def test_each_public_class_and_method_has_an_example_and_names_its_arguments(nam
     kind = getattr(optim, name)
     ours = [base for base in kind.__mro__ if base.__module__.startswith(optim.__name__)]
     methods = {key for base in ours for key in vars(base) if not key.startswith("_")}
-    for subject in (kind, *(getattr(kind, key) for key in methods)):
+    members = [getattr(kind, key) for key in methods]
+    for subject in (kind, *(x for x in members if callable(x) or isinstance(x, property))):
         assert ">>>" in inspect.getdoc(subject), subject
     described = inspect.getdoc(kind) + inspect.getdoc(ours[-1])
     for argument in inspect.signature(kind).parameters:

@@ -49,9 +49,10 @@ def test_they_count_in_every_rule_and_store(any_class, dtype):
         generator = torch.Generator().manual_seed(0)
         (param,) = ones("cpu", dtype=dtype, size=(64, 64))
         param.grad = (1 + torch.rand(64, 64, generator=generator)).to(dtype)
-        return 1 - mean_of(after_steps(any_class([param], lr=1e-4), 50))
+        return 1 - after_steps(any_class([param], lr=1e-4), 50).detach().double().view(-1)
 
-    assert moved(dtype) == pytest.approx(moved(torch.float32), rel=0.15, abs=6e-5)
+    exact = moved(torch.float32)
+    assert float(moved(dtype) @ exact / (exact @ exact)) == pytest.approx(1, abs=0.15)
 
 
 @each_16_bit_dtype

@@ -8,6 +8,7 @@ import torch
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     LIKE_TORCH,
+    ElementwiseAdam,
     accepted,
     each_optimizer,
     parameters,
@@ -191,6 +192,7 @@ def test_torchs_bad_inputs_are_refused(device, make):
         tensors = any(isinstance(x, torch.Tensor) for x in given.kwargs.get("betas", ()))
         if (
             tensors
+            or ("betas" in options and make is ElementwiseAdam)  # a user declares no ranges
             or options & {"foreach", "fused", "capturable"}
             or options != accepted(make, **given.kwargs).keys()
         ):

@@ -7,12 +7,13 @@ from unittest import mock
 import pytest
 import torch
 from torch import nn
+from torch.utils.flop_counter import FlopCounterMode
 
 from tests.support import products
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, compiled, give_grads, snapshot, through_a_file, train
 from torchops_ds._conformance import formats, reference
-from torchops_ds._rules.muon import exchange, stages
+from torchops_ds._rules.muon import exchange, orthogonal, stages
 from torchops_ds._rules.muon.iteration import Iteration
 from torchops_ds._torch.dispatcher import argument_defaults
 from torchops_ds.optim import FusedMuon
@@ -204,21 +205,28 @@ def test_any_size_of_gradient_gives_the_update_of_float64(device, scale, eps):
     torch.testing.assert_close(found, exact.float(), rtol=0, atol=1e-4)
 
 
+each_polynomial = pytest.mark.parametrize(
+    "options", [{}, {"ns_coefficients": "polar_express"}], ids=["torchs", "polar_express"]
+)
+
+
+@each_polynomial
 @pytest.mark.parametrize("steps", [5, 8, 99])
-def test_low_rank_gradients_give_bounded_updates(product_dtype, steps):
+def test_low_rank_gradients_give_bounded_updates(product_dtype, steps, options):
     for trial in range(3 if steps > 10 else 24):
         rank = [1, 2, 8, 64][trial % 4]
         left = torch.randn(128, rank) * torch.rand(rank)
         left = [left, left.sign(), left * (torch.rand(left.shape) < 0.05)][trial % 3]
-        update = update_for(left @ torch.randn(rank, 400), ns_steps=steps)
+        update = update_for(left @ torch.randn(rank, 400), ns_steps=steps, **options)
         assert torch.linalg.matrix_norm(update, 2) < 1.3
 
 
-def test_so_do_a_few_rows_that_are_nearly_parallel(product_dtype):
+@each_polynomial
+def test_so_do_a_few_rows_that_are_nearly_parallel(product_dtype, options):
     for trial in range(60):
         grad, rows = torch.zeros(128, 512), 2 + trial % 3
         grad[:rows] = torch.randn(rows, 1) * torch.randn(512) + 0.01 * torch.randn(rows, 512)
-        assert torch.linalg.matrix_norm(update_for(grad), 2) < 1.3
+        assert torch.linalg.matrix_norm(update_for(grad, **options), 2) < 1.3
 
 
 @pytest.mark.parametrize("shape", [(1, 1), (1, 70_000), (70_000, 1), (2, 3), (0, 4), (4, 0)])
@@ -232,11 +240,11 @@ def test_any_shape(device, shape, dtype):
 
 
 @pytest.mark.parametrize("mode", MODES)
-def test_no_bit_depends_on_rounds_or_batches(device, product_dtype, monkeypatch, mode):
+def test_on_a_cpu_no_bit_depends_on_rounds(product_dtype, monkeypatch, mode):
     dtype, options = MODES[mode]
 
     def result():
-        params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 10, device, dtype)
+        params = parameters([(9, 37), (37, 9), (130, 140), (3,)] * 3, "cpu", dtype)
         params[1].data = params[1].data.float()
         return snapshot(train(FusedMuon(params, use_muon=True, **options), range(2)))
 
@@ -246,17 +254,50 @@ def test_no_bit_depends_on_rounds_or_batches(device, product_dtype, monkeypatch,
 
 
 def test_a_round_is_bounded_and_ranks_get_equal_work():
-    layer = [(768, 2304), (768, 768), (768, 3072), (3072, 768)]
-    params = [torch.empty(shape, device="meta") for shape in layer * 12]
-    for ranks in (1, 2, 4):
-        found = list(stages.rounds([param.shape for param in params], ranks))
+    shapes = [(768, 2304), (768, 768), (768, 3072), (3072, 768)] * 12
+    numels, costs = [*map(math.prod, shapes)], [exchange.cost(s, Iteration()) for s in shapes]
+    for ranks in (1, 2, 4, 8):
+        found = list(stages.rounds(numels, costs, ranks))
         assert sorted(index for members in found for index in members) == list(range(48))
         longest = 0
-        for shapes in ([params[index].shape for index in members] for members in found):
-            assert sum(map(math.prod, shapes)) <= ranks << 24
-            hands = exchange.deal(shapes, ranks)
-            longest += max(sum(exchange.cost(shapes[index]) for index in hand) for hand in hands)
-        assert longest <= 1.1 * sum(map(exchange.cost, layer * 12)) / ranks
+        for members in found:
+            assert sum(numels[index] for index in members) <= ranks << 24
+            hands = exchange.deal([costs[index] for index in members], ranks)
+            longest += max(sum(costs[members[index]] for index in hand) for hand in hands)
+        assert longest <= 1.1 * sum(costs) / ranks
+
+
+def test_a_gpus_batches_hold_only_the_matrices_at_hand():
+    def operations(count):
+        matrices = [torch.empty(256, 1024, device="meta") for _ in range(count)]
+        with FlopCounterMode(display=False) as counter:
+            orthogonal.orthogonalize_(matrices, [Iteration()] * count)
+        return counter.get_total_flops()
+
+    one = 2 * 256**2 * (4 * 1024 + 14 * 256)  # two stretches, with 14 products of squares
+    assert [operations(count) for count in (1, 3, 70)] == [one, 3 * one, 70 * one]
+
+
+def test_a_gpus_batches_give_each_matrix_its_own_update(product_dtype, monkeypatch):
+    def updates():
+        matrices = [p.detach() for p in parameters([(130, 260), (37, 9), (4, 3, 5)] * 3)]
+        orthogonal.orthogonalize_(matrices, [Iteration()] * 9)
+        return matrices
+
+    alone = updates()
+    monkeypatch.setattr(orthogonal.products, "GPUS", ("cpu",))
+    monkeypatch.setattr(orthogonal.products, "fast_dtype", lambda _: product_dtype)
+    assert max(map(distance, updates(), alone)) < 0.02
+
+
+@each_polynomial
+def test_float16_products_need_no_subnormals(options):
+    """Without a unit above 1, flushing them costs 2% here, and more on larger matrices."""
+    grad = torch.randn(768, 3072)
+    with products.products_in(torch.float32):
+        exact = update_for(grad, **options)
+    with products.products_in(torch.float16, flushes_subnormals=True):
+        assert distance(update_for(grad, **options), exact) < 0.006
 
 
 @pytest.mark.parametrize(
@@ -266,6 +307,13 @@ def test_a_round_is_bounded_and_ranks_get_equal_work():
         ("ns_steps", 2.5),
         ("ns_coefficients", (1.0, 2.0)),
         ("ns_coefficients", (1.0, 2.0, math.nan)),
+        ("ns_coefficients", [(1.0, 2.0, 3.0)] * 4),
+        ("ns_coefficients", "polar"),
+        ("row_splits", (3, 0)),
+        ("row_splits", 3),
+        ("normuon_beta", 1.0),
+        ("normuon_beta", True),
+        ("cautious_decay", "no"),
         ("eps", -1.0),
         ("adam_eps", -1.0),
         ("momentum", -0.1),
@@ -300,6 +348,9 @@ def test_the_op_and_its_fake_refuse_under_their_own_name(where):
         ([matrix, torch.ones(3, device=where)], {}, r"params\[1\]: expected 2 or more dim"),
         ([matrix, matrix], {}, r"params\[1\]: expected memory of its own"),
         ([matrix], {"max_grad_norm": 1.0}, "grad_norm: expected a tensor"),
+        ([matrix], {"row_splits": [1, 2]}, r"params\[0\]: expected 3 rows, for row_splits"),
+        ([matrix], {"normuon_beta": 0.9}, "statistics: expected 1 tensors, got 0"),
+        ([matrix], {"normuon_beta": 0.9, "statistics": [matrix]}, r"statistics\[0\]: .*\[2, 1\]"),
         ([matrix], {"ns_steps": -1}, "ns_steps: expected an integer from 0 to 99, got -1"),
     ]:
         with pytest.raises(ValueError, match=f"^fused_muon_: {words}"):

@@ -222,3 +222,26 @@ def test_image_models(name, expected):
     with torch.device("meta"):
         model = timm.create_model(name)
     assert matrices_under_adamw(model) == expected and not named(model, "Muon, stacked")
+
+
+def test_attention_that_is_surely_fused_is_split_and_other_attention_is_not():
+    layer = nn.TransformerDecoderLayer(4, 2, 8)
+    names = {f"{module}.in_proj_weight" for module in ("self_attn", "multihead_attn")}
+    assert named(layer, "Muon, split into [4, 4, 4]") == names
+    gpt2 = from_transformers("GPT2LMHeadModel", add_cross_attention=True)
+    for module, sizes in {"attn": [16, 16, 16], "crossattention": [16, 16]}.items():
+        found = named(gpt2, f"Muon, transposed, split into {sizes}")
+        assert found == {f"transformer.h.{module}.c_attn.weight"}
+    assert "transformer.h.mlp.c_fc.weight" in named(gpt2, "Muon, transposed")
+    assert "split" not in repr(FusedMuon(from_transformers("GPTNeoXForCausalLM")))
+
+
+def test_gpt2s_queries_keys_and_values_move_as_three_linear_layers_would():
+    model = from_transformers("GPT2LMHeadModel")
+    fused = model.transformer.h[0].attn.c_attn.weight
+    apart = [nn.Parameter(part.T.clone()) for part in fused.detach().split(16, dim=1)]
+    train(FusedMuon(model, lr=0.1, normuon_beta=0.9), [0])
+    for param, grad in zip(apart, fused.grad.split(16, dim=1), strict=True):
+        param.grad = grad.T.clone()
+    FusedMuon(apart, lr=0.1, normuon_beta=0.9).step()
+    torch.testing.assert_close(fused, torch.cat(apart).T, rtol=0, atol=1e-5)

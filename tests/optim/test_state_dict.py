@@ -150,4 +150,6 @@ def test_format_1_still_resumes(make, mode):
         for param, grad in zip(params_of(optimizer), grads, strict=True):
             param.grad = grad
         optimizer.step()
-    torch.testing.assert_close(snapshot(optimizer), stored["result"], rtol=1e-6, atol=1e-7)
+    # Only the stored values are promised, and not the random bits of later steps.
+    rtol, atol = (2**-5, 2**-7) if mode == "stochastic" else (1e-6, 1e-7)
+    torch.testing.assert_close(snapshot(optimizer), stored["result"], rtol=rtol, atol=atol)

@@ -10,6 +10,7 @@ from torch.optim import lr_scheduler
 
 from tests.support.steps import ENTRIES, PLAIN, Tensors, assert_same_bits, take_step
 from tests.support.training import (
+    MomentumAdafactor,
     accepted,
     each_optimizer,
     ones,
@@ -163,6 +164,10 @@ def test_a_schedule_that_misses_zero_by_rounding(device, any_class):
     run_out(optimizer, lr_scheduler.LinearLR(optimizer, 0.1, 0, total_iters=4), 4)
     with torch.no_grad():
         param.zero_()  # where even -5.6e-21 would show
+        if isinstance(
+            optimizer, MomentumAdafactor
+        ):  # its momentum is one of past steps, with their rates
+            optimizer.state[param]["exp_avg"].zero_()
     optimizer.step()
     assert not param.any()
     any_class(ones(device)).load_state_dict(through_a_file(optimizer))

@@ -19,7 +19,7 @@ from tests.support.training import (
     params_of,
     rule_of,
     snapshot,
-    state_names,
+    state_of,
     through_a_file,
     train,
     two_groups,
@@ -109,8 +109,8 @@ def test_keys_that_became_strings(device, any_class, text_in_groups):
     saved = build(any_class, "float32", device).state_dict()
     model = build(any_class, "float32", device)
     states = [
-        {"step": torch.tensor(7.0), **dict.fromkeys(state_names(model, p), p.detach())}
-        for p in parameters(device)
+        {"step": torch.tensor(7.0), **state_of(model, p, number + 1.0)}
+        for number, p in enumerate(parameters(device))
     ]
     saved["state"] = {str(key): state for key, state in enumerate(states)}
     for group in saved["param_groups"] if text_in_groups else []:
@@ -139,7 +139,7 @@ def test_optimis_debiased_moments_are_refused(any_class):
 
     theirs = train(optimi.AdamW(two_groups(parameters("cpu")), lr=0.01), [0, 1])
     ours = any_class(two_groups(params_of(theirs)))
-    with pytest.raises(ValueError, match="with 'betas', got one with 'beta1'"):
+    with pytest.raises(ValueError, match="got one with .*'beta1'"):
         ours.load_state_dict(theirs.state_dict())
 
 
@@ -148,7 +148,7 @@ def test_masters_that_were_given_outlast_a_checkpoint_without_any(device, any_cl
     weights = model.state_dict()
     optimizer = any_class(model.bfloat16().parameters(), keep_options=True, **WANTED)
     optimizer.set_master_weights(model, weights)
-    state = {"step": 3, **dict.fromkeys(state_names(optimizer), torch.ones(1, 3))}
+    state = {"step": 3, **state_of(optimizer, model.weight, 1.0)}
     optimizer.load_state_dict({"state": {0: state}, "param_groups": [{"params": [0]}]})
     assert optimizer.state[model.weight]["step"] == 3
     assert_same_bits(optimizer.fp32_state_dict(model), weights)

@@ -30,8 +30,20 @@ FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
 
 def follow(rule, weight, grad, states, step, h):
     """The reference's step. Of `states` it takes as many as the rule has."""
+    if getattr(rule, "kernel", rule).factored:
+        return _follow_adafactor(weight, grad, states, step, h)
     count = len(getattr(rule, "kernel", rule).states)  # of a class's rule, or of an op's
     return getattr(reference, rule.name)(weight, grad, states[:count], step, h)
+
+
+def _follow_adafactor(weight, grad, states, step, h):
+    """The states are its statistics, and then a momentum."""
+    count, eps1 = min(max(weight.dim(), 1), 2), reference.adafactor_eps1(h, torch.float32)
+    statistics, variance = reference.adafactor_statistics(grad, states[:count], step, h, eps1)
+    u = reference.adafactor_direction(grad, variance, h, eps1)
+    norms = [reference.norm([weight]), reference.norm([u])]
+    result = reference.adafactor(weight, u, states[count:], step, h, norms)
+    return result._replace(states=[*statistics, *result.states])
 
 
 @dataclasses.dataclass
@@ -78,6 +90,11 @@ class Tensors:
         return Tensors(*([tensor.clone() for tensor in tensors] for tensors in self.lists()))
 
 
+def statistic_shapes(shape):
+    """Those of Adafactor."""
+    return [shape] if len(shape) < 2 else [(*shape[:-1], 1), (*shape[:-2], 1, shape[-1])]
+
+
 def arguments(op, tensors, h=PLAIN, step=1, index=0, **options):
     """Keyword arguments for `op`. One that takes single tensors gets those at `index`."""
     rule, meanings = OPS[op].rule, OPS[op].meanings
@@ -85,6 +102,12 @@ def arguments(op, tensors, h=PLAIN, step=1, index=0, **options):
     values.update(
         zip([f"{name}s" for name in rule.states] if rule else [], tensors.states(), strict=False)
     )
+    if rule and rule.measure_op:
+        like = tensors.params[0] if tensors.params else torch.empty(0)
+        wide = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
+        values["squared_norms"] = torch.ones(len(tensors.params), 2, **wide)
+        shapes = [shape for p in tensors.params for shape in statistic_shapes(p.shape)]
+        values["statistics"] = [torch.ones(shape, **wide) for shape in shapes]
     if "grads" not in meanings:
         values = {name: each[index] for name, each in values.items()}
         values.update(copies=torch.empty(0), grad_scale=1.0)

@@ -40,7 +40,8 @@ class ElementwiseAdam(optim.ElementwiseOptimizer):
     def update(weight, grad, state, step, lr, betas, eps, weight_decay):
         mean = betas[0] * state["exp_avg"] + (1 - betas[0]) * grad
         variance = betas[1] * state["exp_avg_sq"] + (1 - betas[1]) * grad * grad
-        root = variance.sqrt() * (1 - betas[1] ** step) ** -0.5 + eps
+        # Only in float64 does eager mode round a root as Inductor does.
+        root = variance.double().sqrt().to(variance.dtype) * (1 - betas[1] ** step) ** -0.5 + eps
         movement = lr / (1 - betas[0] ** step) * (mean / root) + lr * weight_decay * weight
         return weight - movement, {"exp_avg": mean, "exp_avg_sq": variance}
 
@@ -66,6 +67,7 @@ def torchs_class(make):
 
 LIKE_TORCH = [make for make in [*OPTIMIZERS, optim.FusedSGD] if torchs_class(make)]
 
+MUON_VARIANTS = {"ns_coefficients": "polar_express", "normuon_beta": 0.8, "cautious_decay": True}
 SEVEN_BYTES = {"state_dtype": torch.int8, "extra_weight_bits": 8}
 MODES = {
     "float32": (torch.float32, {}),
@@ -91,7 +93,8 @@ def _in_time(kinds):
 
 
 each_optimizer_in_time = _in_time(OPTIMIZERS)
-each_with_a_packed_step = _in_time([kind for kind in OPTIMIZERS if kind is not Muon])
+WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, MomentumAdafactor, ElementwiseAdam)]
+each_with_a_packed_step = _in_time(WITH_A_PACKED_STEP)
 
 
 def ones(device, count=1, dtype=torch.float32, size=5):
@@ -126,6 +129,12 @@ def rule_of(optimizer, param=None):
 
 def state_names(optimizer, param=None):
     return [buffer.name for buffer in rule_of(optimizer, param).buffers]
+
+
+def state_of(optimizer, param, value):
+    """A float state for `param`, with that value in every element."""
+    arrays = [each.codecs[torch.float32].arrays[0] for each in rule_of(optimizer, param).buffers]
+    return {each.key: torch.full(each.shape_beside(param.shape), value) for each in arrays}
 
 
 def accepted(make, **options):

@@ -10,7 +10,7 @@ import torch
 
 from .. import _library
 from .._rules.muon.iteration import Iteration
-from .._rules.muon.stages import FIRST_PASS
+from .._rules.muon.stages import FIRST_PASS, rule_of
 from . import arguments, optimizer_checks, reference
 from .arguments import Arguments
 from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
@@ -31,6 +31,19 @@ _OWN_CASES = {
     "no steps": Case(ns_steps=0),
     "six steps": Case(ns_steps=6),
     "other coefficients": Case(ns_coefficients=(1.5, -0.5, 0.0)),
+    "coefficients for each step": Case(
+        ns_steps=2, ns_coefficients=(3.0, -3.2, 1.2, 1.5, -0.5, 0.0)
+    ),
+    "bands of rows": Case(shapes=[(12, 40), (12, 3, 2, 2)], row_splits=(6, 2, 4)),
+    "cautious decay": Case(cautious_decay=True, weight_decay=2.0),
+    "NorMuon": Case(normuon_beta=0.7),
+    "NorMuon in a skipped step": Case(normuon_beta=0.7, found_inf=1.0),
+    **{
+        f"NorMuon on bands, {matrices}": Case(
+            shapes=[shape], matrices=matrices, row_splits=(8, 4), normuon_beta=0.7
+        )
+        for matrices, shape in {"stacked": (3, 12, 5), "transposed": (5, 12)}.items()
+    },
     "a norm under eps": Case(eps=1000.0),
     **{name: Case(adjust_lr_fn=name) for name in ("match_rms_adamw", "spectral_unclamped")},
 }
@@ -50,7 +63,16 @@ def _cases() -> Iterator[tuple[str, str, Case]]:
 def _prepare(case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
     samples = optimizer_checks.samples_for(FIRST_PASS.op, case, device)
     given = arguments.for_case(FIRST_PASS.op, case, samples, device)
-    return samples, given | {name: getattr(case, name) for name in Iteration._fields}
+    options = (*Iteration._fields, "normuon_beta", "cautious_decay")
+    given |= {name: getattr(case, name) for name in options}
+    for variance in rule_of(given).buffers[1:]:
+        for sample in samples:
+            (array,) = variance.codecs[sample.dtypes.param].arrays
+            shape = array.shape_beside(sample.before("param").shape)
+            values = torch.linspace(0.01, 0.1, shape.numel(), dtype=array.dtype)
+            sample.put("variance", values.view(shape))
+        given["statistics"] = [sample.operands["variance"].tensor for sample in samples]
+    return samples, given
 
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
@@ -58,9 +80,14 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
     _library.overload(op)(**given)
     for sample in samples:
         if not case.is_skipped():
-            result = reference.muon(sample.weight(), sample.grad(), sample.states(), 1, case)
-            sample.expect("momentum_buffer", result.states[0])
-            sample.expect_weight(result.param, _SLACK * case.lr)
+            names = ["momentum_buffer", *(["variance"] if "statistics" in given else [])]
+            states = [*sample.states(), *map(sample.before, names[1:])]
+            result = reference.muon(sample.weight(), sample.grad(), states, 1, case)
+            for name, state, slack in zip(names, result.states, (0.0, _SLACK), strict=False):
+                sample.expect(name, state, slack)
+            # An update that is nearly 0 may have either sign, and so decay or not.
+            decay = (torch.as_tensor(result.margin) < _SLACK) * case.weight_decay * sample.weight()
+            sample.expect_weight(result.param, (_SLACK + decay.abs().nan_to_num()) * case.lr)
             sample.expect_counted()
         sample.expect_rest_unchanged()
 
@@ -87,12 +114,13 @@ def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[
         "two coefficients": ("ns_coefficients", lambda three: three[:2]),
         "a negative eps": ("eps", lambda eps: -eps),
         "an unknown kind of matrices": ("matrices", lambda _: "experts"),
+        "bands that miss a row": ("row_splits", lambda _: [2, 2]),
         "an unknown adjustment": ("adjust_lr_fn", lambda _: "rms"),
     }
     for name, (carrier, spoil) in faults.items():
         if carrier in {*arguments.meanings(first_pass), *Iteration._fields}:
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
     for richest in (EVERYTHING, ENCODED) if torch.bfloat16 in dtypes else (Case(),):
-        case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)])
+        case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)], normuon_beta=0.7)
         name = "encoded: " * case.encoded + "torch.library.opcheck"
         yield Check(op, "opcheck", name, partial(_opcheck, op, case, device))

@@ -1,5 +1,6 @@
 """Each rule in float64, under its declared name, straight from its formula. No kernel shares it."""
 
+import itertools
 import math
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
@@ -37,10 +38,14 @@ class Hyperparameters:
     scale_parameter: bool = True
     relative_step: bool = True
     default_eps1: bool = False
-    ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315)
+    ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
+    """Three for all steps, or three for each."""
     ns_steps: int = 5
     adjust_lr_fn: str | None = None
     matrices: str | None = None
+    row_splits: tuple[int, ...] | None = None
+    normuon_beta: float | None = None
+    cautious_decay: bool = False
 
     def corrections(self, step: float) -> tuple[float, float]:
         return (1 - self.beta1**step, 1 - self.beta2**step) if self.bias_correction else (1, 1)
@@ -177,26 +182,47 @@ def muon_direction(p: Tensor, g: Tensor, states: States, step: float, h: Hyperpa
 def orthogonalized(matrix: Tensor, h: Hyperparameters) -> Tensor:
     """The iteration is a polynomial in the singular values, and here it is taken as one."""
     left, values, right = torch.linalg.svd(matrix, full_matrices=False)
-    values, (a, b, c) = values / max(norm([matrix]), h.eps), h.ns_coefficients
-    for _ in range(h.ns_steps):
+    values = values / max(norm([matrix]), h.eps)
+    for step in range(h.ns_steps):
+        a, b, c = h.ns_coefficients[3 * step % len(h.ns_coefficients) :][:3]
         values = a * values + b * values**3 + c * values**5
     return left * values @ right
 
 
-def muon(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
-    direction, states, *_ = muon_direction(p, g, states, step, h)
-    if not p.numel() or direction.isnan().any():
-        return Result(p * math.nan, states)
-    stack = (
-        direction.reshape(-1, *p.shape[-2:])
-        if h.matrices == "stacked"
-        else direction.flatten(1)[None]
-    )
-    _, rows, columns = stack.shape
+def _as_stack(tensor: Tensor, h: Hyperparameters) -> Tensor:
+    """Matrices with a row for each neuron."""
+    if h.matrices == "stacked":
+        return tensor.reshape(-1, *tensor.shape[-2:])
+    return (tensor.T if h.matrices == "transposed" else tensor.flatten(1))[None]
+
+
+def _muon_update(matrix: Tensor, variance: Tensor, h: Hyperparameters) -> Tensor:
+    """For NorMuon it advances `variance` in place."""
+    rows, columns = matrix.shape
     squared = {"match_rms_adamw": 0.04 * max(rows, columns), "spectral_unclamped": rows / columns}
     factor = math.sqrt(squared.get(h.adjust_lr_fn or "original", max(1, rows / columns)))
-    update = torch.stack([orthogonalized(matrix, h) for matrix in stack]).reshape(p.shape)
-    return Result(p * (1 - h.lr * h.weight_decay) - h.lr * factor * update, states)
+    update = factor * orthogonalized(matrix, h)
+    if h.normuon_beta is None:
+        return update
+    variance.lerp_(update.square().mean(1, keepdim=True), 1 - h.normuon_beta)
+    evened = update / (variance.sqrt() + 1e-10)
+    return evened * norm([update]) / max(norm([evened]), 1e-300)
+
+
+def muon(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    """NorMuon has its variances for a second state."""
+    direction, (momentum,), *_ = muon_direction(p, g, states, step, h)
+    kept = [each.clone() for each in states[1:2] if h.normuon_beta is not None]
+    if not p.numel() or direction.isnan().any():
+        return Result(p * math.nan, [momentum, *(each * math.nan for each in kept)])
+    stack, update = _as_stack(direction, h), torch.zeros(p.shape, dtype=p.dtype)
+    variances = _as_stack(kept[0] if kept else update, h)
+    edges = [0, *itertools.accumulate(h.row_splits or [stack.size(1)])]
+    for layer, band in itertools.product(range(len(stack)), itertools.pairwise(edges)):
+        place = layer, slice(*band)
+        _as_stack(update, h)[place] = _muon_update(stack[place], variances[place], h)
+    moved = (cautious_sgd if h.cautious_decay else plain_sgd)(p, update, [], step, h).param
+    return Result(moved, [momentum, *kept], margin=update.abs() if h.cautious_decay else math.inf)
 
 
 def norm(tensors: Iterable[Tensor]) -> float:

@@ -56,11 +56,9 @@ def _make_factors(step: Step, batches: list[Batch]) -> None:
             ):
                 whole[place] = own.to(device)
             members.append((batch, i, statistics, settings, places, sums))
-    sharding, parts = batches[0].place.sharding, [x for *_, sums in members for x in sums]
+    sharding = batches[0].place.sharding
     assert sharding is not None
-    total = sharding.sum_over_shards(torch.cat([each.view(-1) for each in parts]))
-    for part, summed in zip(parts, total.split([each.numel() for each in parts]), strict=True):
-        part.view(-1).copy_(summed)
+    sharding.sum_each_over_shards_([each for *_, sums in members for each in sums])
     for batch, i, statistics, settings, places, sums in members:
         count = batch.steps[i].reshape(()).to(statistics[0].dtype) + 1
         made = factors.advance(statistics, sums, count, settings)
@@ -120,7 +118,7 @@ class AdafactorRules(RuleSet):
         return None
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
-        is_vector = torch.nn.parameter.is_lazy(param) or param.dim() < 2
+        is_vector = isinstance(param, torch.nn.UninitializedParameter) or param.dim() < 2
         return self.rules[2 * (group["beta1"] is not None) + is_vector]
 
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:

@@ -70,9 +70,12 @@ def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[B
         for codec in batch.codecs.values():
             for array in codec.arrays:  # no op has looked at them
                 for param, tensor in zip(batch.params, batch.arrays[array.key], strict=True):
-                    if tensor.shape != (shape := array.shape_beside(param.shape)):
-                        expected, got = f"shape {shape_text(shape)}", shape_text(tensor.shape)
-                        refuse(update.owner, f"the state {array.key!r}", expected, got)
+                    shape, name = array.shape_beside(param.shape), f"the state {array.key!r}"
+                    if tensor.shape != shape:
+                        expected = f"shape {shape_text(shape)}"
+                        refuse(update.owner, name, expected, shape_text(tensor.shape))
+                    if tensor.is_floating_point() != array.dtype.is_floating_point:
+                        refuse(update.owner, name, *map(dtype_text, (array.dtype, tensor.dtype)))
     step.run(functools.partial(_step_batch, update, labels), batches)
 
 

@@ -16,6 +16,7 @@ from .._stores.memory import Store
 from .._stores.task import Part
 from .._torch.dispatcher import below_inplace_or_view
 from .batch import Batch, Controls, scalars_on
+from .on_device import with_state_on_the_device
 from .rule import Kind, Rule, Stage
 
 Function = Callable[[Controls, Batch], Tensor | None]
@@ -28,15 +29,20 @@ class Step(NamedTuple):
     store: Store
     controls: Controls
 
-    def run(self, function: Function, batches: list[Batch]) -> None:
-        """Call `function` on each batch, whole or part by part, as the store sees fit."""
-        results = self.store.run([_BatchTask(function, self.controls, each) for each in batches])
-        for batch, result in zip(batches, results, strict=True):
+    def run(self, function: Function, batches: list[Batch], on_the_device: bool = False) -> None:
+        """Call `function` on each batch, whole or part by part, as the store sees fit.
+
+        With `on_the_device`, offloaded state goes to the weights, and not the weights to it.
+        """
+        if on_the_device and self.store.offloads:
+            function = functools.partial(with_state_on_the_device, function)
+        tasks = [_BatchTask(function, self.controls, each, on_the_device) for each in batches]
+        for batch, result in zip(batches, self.store.run(tasks), strict=True):
             batch.passed = result
 
-    def run_op(self, name: str | None, batches: list[Batch]) -> None:
+    def run_op(self, name: str | None, batches: list[Batch], on_the_device: bool = False) -> None:
         """`name` is that of a list op, or None for each batch's own rule's op."""
-        self.run(functools.partial(call_op, name), batches)
+        self.run(functools.partial(call_op, name), batches, on_the_device)
 
 
 def op_stage(kind: Kind, name: str | None) -> Stage:
@@ -56,8 +62,11 @@ def rule_of_kernel(name: str) -> Rule:
 class _BatchTask:
     """A batch as a store sees it. See Task in _stores/task.py."""
 
-    def __init__(self, function: Function, controls: Controls, batch: Batch) -> None:
+    def __init__(
+        self, function: Function, controls: Controls, batch: Batch, on_the_device: bool
+    ) -> None:
         self._function, self._controls, self._batch = function, controls, batch
+        self.runs_on_the_device = on_the_device
         self._specs = [array for codec in batch.codecs.values() for array in codec.arrays]
         self.block = batch.block
         has_own_shape = any([array.shape is not None for array in self._specs])
@@ -110,16 +119,17 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
     sums = [] if batch.passed is None else [batch.passed]
     states, options = _state_arguments(kernel, batch)
     options.update(scalars_on(batch.params[0].device, controls), maximize=batch.inputs["maximize"])
+    statistics = _statistics(batch) if kernel.factored or not is_declared else []
     if batch.needs_private_op and is_declared:
         op, numbers = torch.ops.deepspeed._list_step_.default, [float(x) for x in others.values()]
         tensors = [batch.params, batch.grads, _joined(states), batch.steps]
         arguments = [LIST_OPS.index(name), *tensors, scalars, numbers, *sums]
-        options["statistics"] = _statistics(batch) if kernel.factored else None
+        options["statistics"] = statistics or None
     else:
         op = getattr(torch.ops.deepspeed, name).default
-        written = [*states, _statistics(batch)] if kernel.factored else states
+        written = [*states, statistics] if kernel.factored else states
         arguments = [batch.params, batch.grads, *written, batch.steps, *scalars, *sums]
-        options.update(others)
+        options.update(others if is_declared else {**others, "statistics": statistics or None})
     if torch.compiler.is_compiling():
         result = op(*arguments, **options)
     else:
@@ -131,7 +141,7 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
             batch.steps,
             options["master_params"],
             options.get("scales"),
-            _statistics(batch) if kernel.factored else None,
+            statistics,
         ]
         for each in (
             written if batch.params is batch.whole_params else [*written, batch.whole_params]

@@ -9,7 +9,7 @@ import torch
 from .._checks import FINITE, refuse
 from .._declarations import KERNELS, Input
 from .._state.buffers import LOW_BITS, Buffer
-from .._values import Group
+from .._values import Group, plain
 from .elementwise import Update, keywords_of, run_stage
 from .rule import Kind, Rule, Stage
 from .rule_sets import RuleSet
@@ -47,7 +47,7 @@ class _UserRules(RuleSet):
     def check(self, owner: str, group: Group) -> None:
         lengths = {each.key: int(each.preset) + 1 for each in self.declared if type(each) is _Item}
         for key, length in lengths.items():
-            if not isinstance(group[key], tuple | list) or len(group[key]) != length:
+            if not isinstance(plain(group[key]), tuple | list) or len(group[key]) != length:
                 refuse(owner, key, f"{length} numbers", repr(group[key]))
 
 

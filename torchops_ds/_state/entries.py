@@ -140,6 +140,8 @@ def complete(
         if begins:  # another rule's buffers would not fit the new count
             names = [buffer.name for buffer in member.buffers]
             unused += [(state, each.keys()) for each in all_buffers if each.name not in names]
+        # A statistic may join a run that is under way.
+        begins = begins and member.buffers[0].found_in(state) is None
         if state.get("step") is None or (begins and counts_from_first_buffer):
             has_stepped = counts_from_first_buffer and bool(member.buffers) and not begins
             new.add(state, param, STEP, float(has_stepped))
@@ -164,7 +166,7 @@ def adopt(
     for param in params:
         state, like = states.get(param, {}), _shards.local(param)
         device = HOST if store.offloads else like.device
-        if like.is_contiguous() and _all_lie_well(store, state, like, device):
+        if not state or (like.is_contiguous() and _all_lie_well(store, state, like, device)):
             continue
         if "step" in state and state["step"].device != device:
             new.add(state, param, STEP, float(state["step"]))

@@ -24,6 +24,8 @@ class Task(Protocol):
     lie on its device, and arrays of the same shape that lie in the store."""
 
     needs_whole_members: bool
+    runs_on_the_device: bool
+    """Whether a store that offloads leaves its tensors where they are."""
     block: int
     """If it is over 1, the arrays are row-major, and a part must start at a multiple of it."""
 

@@ -71,8 +71,8 @@ class _Load(NamedTuple):
     weights: list[Copy]
 
 
-def _is_away(parts: Sequence[Part]) -> bool:
-    return not parts[0].tensors[0].is_cpu
+def _must_come(task: Task, parts: Sequence[Part]) -> bool:
+    return not (task.runs_on_the_device or parts[0].tensors[0].is_cpu)
 
 
 def _travelling(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -86,11 +86,11 @@ def _room(tensors: Sequence[torch.Tensor]) -> int:
 
 def _pieces(task: Task, part: Part, most_bytes: int) -> Iterator[Part]:
     tensors, arrays = part.tensors, part.arrays
-    most, count = tensors[0].numel(), len(tensors)
-    if not stays_whole(task, tensors):
-        most = (
-            most_bytes // sum(x.itemsize for x in _travelling(tensors)) // task.block * task.block
-        )
+    if stays_whole(task, tensors):
+        yield part
+        return
+    most = most_bytes // sum(x.itemsize for x in _travelling(tensors)) // task.block * task.block
+    count = len(tensors)
     position, end = part.position, part.position + tensors[0].numel()
     for run in cut_into_runs([*tensors, *arrays], ordered_like(task, tensors, arrays), most):
         following = position + run[0].numel()
@@ -128,8 +128,10 @@ class HostTransfer:
 
         When this ends or is closed, what follows on the current streams waits for those copies.
         """
-        away = [(number, parts) for number, parts in work if _is_away(parts)]
-        yield from ((number, parts) for number, parts in work if not _is_away(parts))
+        away = [(number, parts) for number, parts in work if _must_come(tasks[number], parts)]
+        yield from (
+            (number, parts) for number, parts in work if not _must_come(tasks[number], parts)
+        )
         total = sum(_room(part.tensors) for _, parts in away for part in parts)
         most_bytes = min(max(total // _FEWEST_LOADS, _SMALLEST_LOAD), self._buffer_bytes)
         arriving: collections.deque[_Load] = collections.deque()

@@ -2,11 +2,12 @@
 
 import dataclasses
 import mmap
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
+from .._tensors import dense_strides
 from .memory import Location
 from .state_file import StateFile
 from .task import cut_into_runs
@@ -24,6 +25,7 @@ class Job(NamedTuple):
     like: torch.Tensor
     arrays: Sequence[tuple[Location, torch.dtype]]
     whole: bool = False
+    """Whether it must stay in one piece, with its dimensions in their order."""
 
     def nbytes(self, numel: int) -> int:
         """The room that this many elements of every array take."""
@@ -39,13 +41,15 @@ class Piece(NamedTuple):
     tensors: list[torch.Tensor]
     starts: list[tuple[int, torch.dtype]]
     """Where the run of each array is in the buffer."""
+    strides: Sequence[int] | None
+    """Those of the arrays, unless they are row-major."""
 
     def arrays(self, buffer: torch.Tensor) -> list[torch.Tensor]:
         shape, numel = self.tensors[0].shape, self.tensors[0].numel()
-        return [
-            buffer[start : start + numel * dtype.itemsize].view(dtype).view(shape)
-            for start, dtype in self.starts
-        ]
+        runs = [buffer[at : at + numel * dtype.itemsize].view(dtype) for at, dtype in self.starts]
+        if self.strides is None:
+            return [run.view(shape) for run in runs]
+        return [run.as_strided(shape, self.strides) for run in runs]
 
 
 @dataclasses.dataclass
@@ -66,7 +70,8 @@ class Window:
 
     def add(self, number: int, job: Job, position: int, tensors: list[torch.Tensor]) -> None:
         numel = tensors[0].numel()
-        piece = Piece(number, position, position + numel == job.like.numel(), tensors, [])
+        strides = dense_strides(job.like) if job.whole else None
+        piece = Piece(number, position, position + numel == job.like.numel(), tensors, [], strides)
         for place, dtype in job.arrays:
             piece.starts.append((self.size, dtype))
             if numel:
@@ -89,9 +94,11 @@ class Window:
             self.extents.append(new)
 
 
-def _runs(job: Job, window_bytes: int) -> Iterator[list[torch.Tensor]]:
+def _runs(job: Job, window_bytes: int) -> Iterable[list[torch.Tensor]]:
+    if job.whole:
+        return [list(job.tensors)]
     most = job.like.numel()
-    if not job.whole and job.nbytes(most) > window_bytes:
+    if job.nbytes(most) > window_bytes:
         # So many elements fill whole pages in every array.
         unit = PAGE // min(dtype.itemsize for _, dtype in job.arrays)
         most = max(window_bytes // job.nbytes(unit), 1) * unit

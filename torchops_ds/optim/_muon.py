@@ -1,5 +1,6 @@
 """FusedMuon, which has to know more of its parameters than the other classes do."""
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -7,8 +8,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._checks import refuse, shape_text, switch
 from .._rules.muon.roles import groups_of
-from .._rules.muon.rule_set import MuonRules, dimensions, wants_muon
-from .._rules.muon.stages import MUON
+from .._rules.muon.rule_set import ADAMW, MuonRules, dimensions, wants_muon
 from .._values import Group, Scalar
 from ._base import FusedOptimizer
 
@@ -28,12 +28,18 @@ class FusedMuon(FusedOptimizer):
         params: a model, whose modules say what each parameter is; printing the optimizer shows the
             outcome. Or tensors or groups, as for any optimizer. A group's `use_muon` says whether
             its matrices are hidden layers, and its `matrices` whether a tensor of more dimensions
-            is "stacked" matrices or a convolution's kernel that is "flattened" to one.
+            is "stacked" matrices or a convolution's kernel that is "flattened" to one; a matrix
+            with a column for each output is "transposed". Its `row_splits` are the sizes of bands
+            of rows, such as Q, K and V, each of which is a matrix of its own.
         lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: as for
-            `torch.optim.Muon`. AdamW shares the first two.
+            `torch.optim.Muon`. AdamW shares the first two. `ns_coefficients` may also be a triple
+            for each step, or "polar_express".
         betas, adam_eps: of AdamW, which vectors always get.
         use_muon: for the groups that do not say. Without either, tensors that look like a whole
             model are refused, as its embeddings and head would get Muon.
+        normuon_beta: makes it NorMuon, which divides each row of `x` by the root of a running mean
+            of its squares. This is that mean's decay; 0.95 is usual.
+        cautious_decay: decay a matrix's element only where `x` has the same sign as it.
         **options: those of every class. See FusedOptimizer.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))
@@ -57,7 +63,11 @@ class FusedMuon(FusedOptimizer):
         weight_decay: Scalar = 0.1,
         momentum: Scalar = 0.95,
         nesterov: bool = True,
-        ns_coefficients: tuple[float, float, float] = (3.4445, -4.775, 2.0315),
+        ns_coefficients: Sequence[float] | Sequence[Sequence[float]] | str = (
+            3.4445,
+            -4.775,
+            2.0315,
+        ),
         eps: float = 1e-7,
         ns_steps: int = 5,
         adjust_lr_fn: str | None = None,
@@ -65,12 +75,18 @@ class FusedMuon(FusedOptimizer):
         betas: tuple[Scalar, Scalar] = (0.9, 0.999),
         adam_eps: Scalar = 1e-8,
         use_muon: bool | None = None,
+        normuon_beta: float | None = None,
+        cautious_decay: bool = False,
         **options: Any,
     ) -> None:
         defaults: Group = dict(lr=lr, weight_decay=weight_decay, momentum=momentum)
         defaults.update(nesterov=nesterov, ns_coefficients=ns_coefficients, eps=eps)
         defaults.update(ns_steps=ns_steps, adjust_lr_fn=adjust_lr_fn)
-        # True is what a group does anyway, and a new key would keep old checkpoints out.
+        # Each only where it changes something, as a new key would keep old checkpoints out.
+        if normuon_beta is not None:
+            defaults["normuon_beta"] = normuon_beta
+        if switch(type(self).__name__, "cautious_decay", cautious_decay):
+            defaults["cautious_decay"] = True
         if use_muon is not None and not switch(type(self).__name__, "use_muon", use_muon):
             defaults["use_muon"] = False
         self._was_told, self._names = use_muon is not None, {}
@@ -111,9 +127,11 @@ class FusedMuon(FusedOptimizer):
             name = group["param_names"][index]
         if torch.nn.parameter.is_lazy(param):
             return f"{name}: no shape yet"
-        rule = "Muon" if self._context.rules.rule_for(group, param) is MUON else "AdamW"
-        if rule == "Muon" and param.dim() > 2:
+        rule = "AdamW" if self._context.rules.rule_for(group, param) is ADAMW else "Muon"
+        if rule == "Muon" and (param.dim() > 2 or group.get("matrices") == "transposed"):
             rule += f", {group.get('matrices') or 'flattened'}"
+        if rule != "AdamW" and group.get("row_splits"):
+            rule += f", split into {shape_text(group['row_splits'])}"
         return f"{name} {shape_text(param.shape)}: {rule}"
 
     def _hide_betas(self) -> None:

@@ -10,7 +10,7 @@ from tests.cuda import limits
 from tests.cuda.optimizers import everything, with_all_widths
 from tests.ops import test_encodings
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS, SEVEN_BYTES, Muon
+from tests.support.training import OPTIMIZERS, SEVEN_BYTES, WITH_A_PACKED_STEP
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._declarations import COMPUTING_OPS
@@ -24,7 +24,7 @@ CPU = torch.device("cpu")
 NO_RESERVE = 0x4000  # MAP_NORESERVE, which the mmap module has from Python 3.13 on
 
 # Muon's step is several of our ops, with torch's between them, which no capture here keeps.
-each_of_one_op = pytest.mark.parametrize("kind", [kind for kind in OPTIMIZERS if kind is not Muon])
+each_of_one_op = pytest.mark.parametrize("kind", WITH_A_PACKED_STEP)
 
 
 @pytest.mark.parametrize("op", COMPUTING_OPS)

@@ -1,7 +1,6 @@
 """Orthogonalizes sharded matrices: each goes whole to one rank, and comes back in shards."""
 
 import heapq
-import math
 from collections.abc import Sequence
 from typing import Any
 
@@ -13,19 +12,20 @@ from .iteration import Iteration
 from .orthogonal import orthogonalize_
 
 
-def cost(shape: Sequence[int]) -> int:
-    """A number in proportion to the work of a tensor's products."""
-    return math.prod(shape) * min(shape[0], math.prod(shape[1:]))
+def cost(shape: Sequence[int], iteration: Iteration) -> int:
+    """A number that is about in proportion to the work of a tensor's products."""
+    sides = map(sorted, iteration.matrix_shapes(shape))
+    return iteration.ns_steps * sum(short**2 * (long + 3 * short) for short, long in sides)
 
 
-def deal(shapes: Sequence[Sequence[int]], ranks: int) -> list[list[int]]:
+def deal(costs: Sequence[int], ranks: int) -> list[list[int]]:
     """The indices that each rank takes. The costliest goes first, to the rank with least to do."""
     hands: list[list[int]] = [[] for _ in range(ranks)]
     loads = [(0, rank) for rank in range(ranks)]
-    for index in sorted(range(len(shapes)), key=lambda i: -cost(shapes[i])):
+    for index in sorted(range(len(costs)), key=lambda i: -costs[i]):
         load, rank = loads[0]
         hands[rank].append(index)
-        heapq.heapreplace(loads, (load + cost(shapes[index]), rank))
+        heapq.heapreplace(loads, (load + costs[index], rank))
     return hands
 
 
@@ -58,7 +58,7 @@ def _by_owners(
 ) -> None:
     mesh = params[0].device_mesh
     ranks, group = mesh.size(axis), mesh.get_group(axis)
-    hands = deal([param.shape for param in params], ranks)
+    hands = deal([*map(cost, (param.shape for param in params), iterations)], ranks)
     own = hands[mesh.get_local_rank(axis)]
     # With FSDP2's CPU offload, the mesh is on another device than the shards.
     widest = max((each.dtype for each in directions), key=lambda dtype: dtype.itemsize)

@@ -7,6 +7,7 @@ import contextlib
 import enum
 import re
 from collections.abc import Iterator
+from typing import Any
 
 import torch
 from torch import nn
@@ -19,6 +20,7 @@ class Role(enum.Enum):
     """Each has the options of its group for a value."""
 
     MATRIX = (("use_muon", True), ("matrices", "flattened"))
+    TRANSPOSED = (("use_muon", True), ("matrices", "transposed"))
     STACK = (("use_muon", True), ("matrices", "stacked"))
     OTHER = (("use_muon", False),)
 
@@ -37,10 +39,28 @@ _TABLE_OR_NORM = re.compile(r"embedding|norm")
 
 
 def groups_of(model: nn.Module) -> list[Group]:
-    """Matrices, stacks of matrices, and the rest, in this order. Empty groups are left out."""
-    roles = _roles(model)
-    members = {role: [p for p in model.parameters() if roles[p] is role] for role in Role}
-    return [{"params": params, **dict(role.value)} for role, params in members.items() if params]
+    """A group for each role that occurs, in their order, and for each way of splitting rows."""
+    roles, splits = _roles(model), dict(_fused_projections(model))
+    groups: dict[Any, Group] = {}
+    for role in Role:
+        for param in (param for param in model.parameters() if roles[param] is role):
+            sizes = None if role is Role.OTHER else splits.get(param)
+            options = dict(role.value) | ({"row_splits": sizes} if sizes else {})
+            groups.setdefault((role, sizes), {"params": [], **options})["params"].append(param)
+    return list(groups.values())
+
+
+def _fused_projections(model: nn.Module) -> Iterator[tuple[torch.Tensor, tuple[int, ...]]]:
+    """Those whose Q, K and V surely lie one after the other. Some models interleave their heads."""
+    for module in model.modules():
+        if isinstance(module, nn.MultiheadAttention):
+            for name, param in _own_parameters(module):
+                if name == "in_proj_weight" and len(param) == 3 * module.embed_dim:
+                    yield param, (module.embed_dim,) * 3
+        elif _derives_from("GPT2Attention", module) and _derives_from("Conv1D", module.c_attn):
+            attention: Any = module
+            weight, width = attention.c_attn.weight, attention.split_size
+            yield weight, (width,) * (weight.size(1) // width)  # only K and V in cross-attention
 
 
 def _roles(model: nn.Module) -> dict[torch.Tensor, Role]:
@@ -76,10 +96,15 @@ def _has_word(pattern: re.Pattern[str], name: str) -> bool:
     return any(pattern.fullmatch(word.lower()) for word in words)
 
 
+def _derives_from(name: str, module: Any) -> bool:
+    """By name, so that transformers need not be imported."""
+    return any(kind.__name__ == name for kind in type(module).__mro__)
+
+
 def _maps_features(module: nn.Module) -> bool:
     """Conv1D is transformers' name for a linear layer whose weight is transposed."""
     is_torchs = isinstance(module, (nn.Linear, nn.Bilinear, *_CONVOLUTIONS))
-    return is_torchs or any(kind.__name__ == "Conv1D" for kind in type(module).__mro__)
+    return is_torchs or _derives_from("Conv1D", module)
 
 
 def _role(path: str, module: nn.Module, name: str, param: torch.Tensor) -> Role:
@@ -88,6 +113,8 @@ def _role(path: str, module: nn.Module, name: str, param: torch.Tensor) -> Role:
         return Role.OTHER
     if _maps_features(module) or isinstance(module, _INNER_LAYERS):
         is_a_weight = "weight" in name or name.startswith("lora")
+        if name == "weight" and _derives_from("Conv1D", module) and param.dim() == 2:
+            return Role.MATRIX if isinstance(module, nn.Linear) else Role.TRANSPOSED
         if is_lazy or not (param.dim() == 3 and isinstance(module, nn.Linear)):
             return Role.MATRIX if is_a_weight else Role.OTHER
     kind = type(module).__name__

@@ -14,7 +14,8 @@ from ..kernels import rule_of_kernel
 from ..rule import Rule
 from ..rule_sets import RuleSet
 from .iteration import Iteration
-from .stages import MUON
+from .neurons import check_beta
+from .stages import MUON, NORMUON, rule_of
 
 
 def wants_muon(group: Group) -> bool:
@@ -43,32 +44,37 @@ def _as_fused_muon_keeps_it(declared: Input) -> Input:
 
 
 _ADAM = rule_of_kernel("adam")
-_ADAMW = _ADAM._replace(inputs=tuple(map(_as_fused_muon_keeps_it, _ADAM.inputs)))
+ADAMW = _ADAM._replace(inputs=tuple(map(_as_fused_muon_keeps_it, _ADAM.inputs)))
 
 
 class MuonRules(RuleSet):
-    rules = _ADAMW, MUON
+    rules = ADAMW, MUON, *NORMUON.values()
     counts_from_first_buffer = True
 
     def rule_of_group(self, group: Group) -> None:
         return None
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
-        return MUON if wants_muon(group) and param.dim() >= 2 else _ADAMW
+        return rule_of(group) if wants_muon(group) and param.dim() >= 2 else ADAMW
 
     def check(self, owner: str, group: Group) -> None:
-        Iteration.read(owner, group)
+        iteration = Iteration.read(owner, group)
+        check_beta(owner, group.get("normuon_beta"))
+        switch(owner, "cautious_decay", group.get("cautious_decay", False))
         if group.get("use_muon") is not None:
             switch(owner, "use_muon", group["use_muon"])
+        if wants_muon(group) and (iteration.row_splits or iteration.matrices == "transposed"):
+            for index, param in enumerate(group.get("params", ())):
+                # A checkpoint's group has numbers there.
+                if isinstance(param, torch.Tensor) and dimensions(param) >= 2:
+                    iteration.expect_fit(owner, f"params[{index}]", param.shape)
 
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         if "adam_eps" in theirs or "lr" not in theirs:  # ours, or one without options
             return theirs
-        is_muons, names = (
-            "ns_steps" in theirs,
-            {self.rule_for(ours, p).name for p in ours["params"]},
-        )
-        if not (is_muons or "betas" in theirs) or names - {(MUON if is_muons else _ADAMW).name}:
+        is_muons = "ns_steps" in theirs
+        gets_muon = {self.rule_for(ours, param) is not ADAMW for param in ours["params"]}
+        if not (is_muons or "betas" in theirs) or gets_muon - {is_muons}:
             expected = "a group of Muon's for matrices, or of AdamW's for those that get AdamW"
             refuse(owner, name, expected, f"one with the keys {list(theirs)}")
         if is_muons:
@@ -77,4 +83,4 @@ class MuonRules(RuleSet):
 
     def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
         # Not by `use_muon`, which may have changed since a parameter's last step.
-        return (MUON if MUON.buffers[0].all_in(saved) else _ADAMW).buffers
+        return (MUON if MUON.buffers[0].all_in(saved) else ADAMW).buffers

@@ -35,7 +35,9 @@ class LowBits(Codec):
 class Master(LowBits):
     def whole(self, weight: Tensor, stored: Tensor) -> Tensor:
         # See Note [Stale masters] in csrc/ops/common/element.h.
-        return torch.where(stored.to(weight.dtype) == weight, stored, weight.float())
+        # By their bits, as Inductor would compare the floats without rounding the master first.
+        is_current = stored.to(weight.dtype).view(torch.int16) == weight.view(torch.int16)
+        return torch.where(is_current, stored, weight.float())
 
     def imported(self, whole: Tensor) -> tuple[Tensor, Tensor]:
         return whole, whole
