@@ -38,7 +38,7 @@ _MODES: dict[str, tuple[Callable[..., Any], bool, float]] = {
 """The optimizer, whether it steps inside backward, and the target's bytes for each parameter."""
 
 
-def _finish(optimizer: FusedAdam, loss: torch.Tensor, inside: bool) -> None:
+def _finish(optimizer: Any, loss: torch.Tensor, inside: bool) -> None:
     if inside:
         with optimizer.step_in_backward():
             loss.backward()

@@ -37,7 +37,7 @@ def _cuobjdump(*options: str) -> str:
         shutil.which("cuobjdump", path=path) or "cuobjdump",
         "-arch=sm_90",
         *options,
-        library,
+        str(library),
     ]
     return subprocess.check_output(command, text=True, env={**os.environ, "PATH": path})
 

@@ -2,7 +2,7 @@
 
 import argparse
 from collections.abc import Iterator
-from typing import Any
+from typing import Any, ClassVar
 
 import torch
 
@@ -14,8 +14,13 @@ from .workloads import GPT2, parameters
 
 
 class Adam(ElementwiseOptimizer):
-    states = {"mean": State(), "variance": State(never_negative=True)}
-    hyperparameters = {"lr": 1e-3, "betas": peers.BETAS, "eps": peers.EPS, "weight_decay": 0.0}
+    states: ClassVar = {"mean": State(), "variance": State(never_negative=True)}
+    hyperparameters: ClassVar = {
+        "lr": 1e-3,
+        "betas": peers.BETAS,
+        "eps": peers.EPS,
+        "weight_decay": 0.0,
+    }
 
     @staticmethod
     def update(  # type: ignore[override]

@@ -1,4 +1,5 @@
 import re
+from statistics import mean
 
 import pytest
 
@@ -68,20 +69,40 @@ def test_a_fine_tune_ends_where_float32_does(tmp_path, mode):
 
 
 @pytest.mark.slow
-def test_so_does_a_run_from_scratch(tmp_path):
+def test_adafactor_ends_near_it(tmp_path):
+    exact, ours = last_losses(tmp_path, "bf16, Adafactor")
+    assert ours == pytest.approx(exact, abs=0.02)
+
+
+@pytest.mark.slow
+def test_a_run_from_scratch_ends_where_float32_does(tmp_path):
     arguments = ["--model=tiny", "--steps=2000", "--lr=2e-3", "--decay", "--seeds=3"]
     exact, ours = last_losses(tmp_path, "bf16, 7 bytes", *arguments)
     assert sum(ours) / 3 <= max(exact)
 
 
+def from_scratch(tmp_path, *arguments):
+    """For each optimizer, its learning rate and its mean loss."""
+    plot = tmp_path / "plot.png"
+    output = run_python("examples/muon_from_scratch.py", *arguments, "--out", plot, timeout=3000)
+    assert plot.read_bytes().startswith(b"\x89PNG")
+    rows = re.findall(r"^(.+), lr (\S+): held-out loss (.+)", output.stdout, re.MULTILINE)
+    return {name: (float(lr), mean(map(float, losses.split(",")))) for name, lr, losses in rows}
+
+
 @pytest.mark.slow
-def test_muon_from_scratch_reaches_the_loss_of_torchs():
-    output = run_python("examples/muon_from_scratch.py", timeout=3000).stdout
-    print(output)
-    theirs, *ours = ([*map(float, re.findall(r"\d\.\d+", line))] for line in output.splitlines())
-    assert len(ours) == 2 and max(theirs) < 2.1
-    for losses in ours:
-        assert sum(losses) / 3 <= sum(theirs) / 3 + 0.02
+def test_each_run_from_scratch_finds_a_rate_at_which_it_learns(tmp_path):
+    found = from_scratch(tmp_path, "--steps", "20", "--seeds", "2")
+    assert len(found) == 8
+    assert all(4e-3 < lr < 0.1 and loss < 3.6 for lr, loss in found.values())
+
+
+@pytest.mark.slow
+def test_muon_from_scratch_reaches_the_loss_of_torchs(tmp_path):
+    names = ["torch's Muon", "Muon", "8-bit state", "all three"]
+    (_, theirs), *ours = from_scratch(tmp_path, "--lr", "2e-3", "--only", *names).values()
+    assert len(ours) == 3 and theirs < 2.1
+    assert max(loss for _, loss in ours) <= theirs + 0.02
 
 
 @pytest.mark.slow

@@ -8,6 +8,7 @@ import torch
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     MODES,
+    SEVEN_BYTES,
     ElementwiseAdam,
     build,
     ones,
@@ -115,6 +116,7 @@ def test_it_may_work_in_place_and_hand_a_state_on(device):
         (lambda w, g: (w > 0, {"m": g}), "the weight from update: expected a tensor of floats"),
         (lambda w, g: (w - g / g.norm(), {"m": g}), "depend on each element alone"),
         (lambda w, g: (w, {"m": g - g.mean()}), "depend on each element alone"),
+        (lambda w, g: (w - g if w.dim() > 1 else w, {"m": g}), "change with the shape"),
         (lambda w, g: (w - g.cumsum(0), {"m": g}), "depend on each element alone"),
         (lambda w, g: (w - g / g.abs().max(), {"m": g}), "depend on each element alone"),
     ],
@@ -160,3 +162,46 @@ def test_bad_hyperparameters_and_states_are_refused_and_change_nothing():
     with pytest.raises(ValueError, match=r"'exp_avg': expected shape \[5\], got \[1\]"):
         optimizer.step()
     assert_same_bits(snapshot(optimizer), before)
+
+
+@pytest.mark.parametrize("mode", [{}, SEVEN_BYTES])
+def test_a_parameter_with_no_dimensions(device, mode):
+    def update(weight, grad, state, step, lr):
+        mean = state["m"].lerp(grad, 0.5)
+        assert (weight - lr * mean).dtype == torch.float32
+        return weight - lr * mean, {"m": mean}
+
+    dtype = torch.bfloat16 if mode else torch.float32
+    param = torch.nn.Parameter(torch.ones((), dtype=dtype).to(device))
+    param.grad = torch.ones_like(param)
+    rule(update)([param], lr=0.5, **mode).step()
+    assert param.item() == 0.75
+
+
+def test_a_hyperparameter_that_is_changed_in_place_reaches_no_other_piece():
+    def update(weight, grad, state, step, lr, pair):
+        lr *= pair[0].mul_(0.5) * step.add_(1)
+        return weight - lr * grad, {}
+
+    rate = torch.tensor(0.25, dtype=torch.float64)
+    optimizer = rule(update, (), pair=(0.5, 0.5))(params := ones("cpu", 3), lr=rate)
+    optimizer.step()
+    assert torch.cat(params).unique().tolist() == [0.875] and rate == 0.25
+
+
+@pytest.mark.parametrize("good_pieces", [0, 1])
+def test_an_update_that_raises_halfway_spoils_no_run_in_silence(good_pieces):
+    function = mock.Mock(side_effect=lambda w, g, state, step, lr: (w - lr * g, state))
+    optimizer = rule(function)(ones("cpu", 2))
+    good, saved = function.side_effect, optimizer.state_dict()
+    function.side_effect = [(torch.zeros(5), {"m": torch.zeros(5)})] * good_pieces + [KeyError]
+    with pytest.raises(KeyError):
+        optimizer.step()
+    function.side_effect = good
+    if good_pieces:
+        for call in (optimizer.step, optimizer.state_dict):
+            with pytest.raises(RuntimeError, match="checkpoint"):
+                call()
+        optimizer.load_state_dict(saved)
+    optimizer.step()
+    assert [state["step"] for state in optimizer.state.values()] == [1, 1]

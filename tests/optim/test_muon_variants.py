@@ -166,6 +166,21 @@ def test_a_run_resumes_exactly(tmp_path, distributed):
     assert_same_bits(snapshot(train(second, [2])), snapshot(train(first, [2])))
 
 
+@pytest.mark.filterwarnings("ignore:torch.distributed is disabled")
+@pytest.mark.parametrize(
+    "option",
+    [{"matrices": "transposed"}, *(VARIANTS[name] for name in ("splits", "normuon", "cautious"))],
+)
+def test_a_distributed_checkpoint_loses_no_option_in_silence(tmp_path, option):
+    models = [nn.Linear(12, 12, bias=False) for _ in range(2)]
+    first = train(FusedMuon([{"params": [models[0].weight], **option}]), [0])
+    second = FusedMuon([models[1].weight])
+    dcp.save(get_optimizer_state_dict(models[0], first), checkpoint_id=tmp_path)
+    dcp.load(saved := get_optimizer_state_dict(models[1], second), checkpoint_id=tmp_path)
+    with pytest.raises(ValueError, match=f"expected the {next(iter(option))} that it was saved"):
+        set_optimizer_state_dict(models[1], second, saved)
+
+
 def test_normuon_may_join_a_run_that_is_under_way():
     plain = train(build(normuon_beta=None), range(3))
     joined = copy.deepcopy(plain)

@@ -115,7 +115,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
         return str(error.value)
 
     messages = [
-        refusal(lambda saved: saved["param_groups"][1].update(format_version=5)),
+        refusal(lambda saved: saved["param_groups"][1].update(format_version=65)),
         refusal(lambda saved: saved["param_groups"][1].update(amsgrad=0.5)),
         refusal(lambda saved: saved["param_groups"].pop()),
         refusal(lambda saved: saved["param_groups"][1]["params"].pop()),
@@ -127,7 +127,7 @@ def test_a_checkpoint_that_does_not_fit_changes_nothing():
     assert_expected_inline(
         "\n".join(messages),
         """\
-FusedAdam: format_version: expected at most 4 (upgrade torchops_ds to load this), got 5
+FusedAdam: format_version: expected at most 64 (upgrade torchops_ds to load this), got 65
 FusedAdam: amsgrad: expected True or False, got 0.5
 FusedAdam: state_dict['param_groups']: expected 2 groups, got 1
 FusedAdam: state_dict['param_groups'][1]: expected 2 parameters, got 1

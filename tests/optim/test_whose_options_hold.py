@@ -139,7 +139,7 @@ def test_optimis_debiased_moments_are_refused(any_class):
 
     theirs = train(optimi.AdamW(two_groups(parameters("cpu")), lr=0.01), [0, 1])
     ours = any_class(two_groups(params_of(theirs)))
-    with pytest.raises(ValueError, match="got one with .*'beta1'"):
+    with pytest.raises(ValueError, match=r"got one with .*'beta1'"):
         ours.load_state_dict(theirs.state_dict())
 
 

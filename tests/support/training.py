@@ -3,6 +3,7 @@
 import functools
 import inspect
 import io
+from typing import ClassVar
 
 import pytest
 import torch
@@ -33,8 +34,13 @@ class MomentumAdafactor(optim.FusedAdafactor):
 
 
 class ElementwiseAdam(optim.ElementwiseOptimizer):
-    states = {"exp_avg": optim.State(), "exp_avg_sq": optim.State(never_negative=True)}
-    hyperparameters = {"lr": 1e-3, "betas": (0.9, 0.999), "eps": 1e-8, "weight_decay": 0.0}
+    states: ClassVar = {"exp_avg": optim.State(), "exp_avg_sq": optim.State(never_negative=True)}
+    hyperparameters: ClassVar = {
+        "lr": 1e-3,
+        "betas": (0.9, 0.999),
+        "eps": 1e-8,
+        "weight_decay": 0.0,
+    }
 
     @staticmethod
     def update(weight, grad, state, step, lr, betas, eps, weight_decay):

@@ -140,6 +140,7 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
     for number, (theirs, ours) in enumerate(zip(groups, current, strict=True)):
         name = f"state_dict['param_groups'][{number}]"
         versions.expect_known(owner, theirs)
+        versions.expect_whole(owner, name, theirs)
         if len(theirs["params"]) != len(ours["params"]):
             refuse(owner, name, f"{len(ours['params'])} parameters", len(theirs["params"]))
         # optimi's have our names for the moments, but store them with the bias taken out.
@@ -190,7 +191,7 @@ def _take_states(
             where = f"state_dict['state'][{key!r}]"
             state = {
                 "step": count,
-                **peers.translated(rules.translated_state(saved), rules.buffers),
+                **peers.translated(dict(rules.translated_state(saved)), rules.buffers),
             }
             states[param] = _checked_state(owner, where, state, param, rules)
 

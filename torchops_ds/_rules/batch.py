@@ -87,7 +87,7 @@ class Batch:
         self.needs_private_op = False
         """Whether it has what the public ops do not take. See `_list_step_` in ops.cpp."""
         self.fuses = False
-        """Whether the user has compiled this step, so that a stage in Python may compile its work."""
+        """Whether the user has compiled this step, so that a stage in Python may compile too."""
         self.passed: Any = None
         """What the last stage has left for the next one, or for the optimizer's reports."""
 

@@ -1,5 +1,6 @@
 """Runs a user's `update` on pieces of each tensor, between the codecs of its weight and state."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -13,13 +14,14 @@ from .._state.codecs.base import blocks_of
 from .._stores.task import cut_into_runs
 from .._torch.compiler import compile_with_dynamic_rows
 from ..portable.operands import Operands, Settings
+from . import unfinished
 from .batch import Batch, Controls
 from .kernels import Step
 
 # Each eager op makes a temporary, which should stay in a CPU's cache.
 _PIECE_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
 _ROW = 128
-"""A compiled piece has rows of so many elements, which is a whole number of every codec's blocks."""
+"""The length of a compiled piece's rows, which is a whole number of every codec's blocks."""
 _FUSING_DEVICES = ("cpu", "cuda", "xpu")
 
 
@@ -35,8 +37,8 @@ class Update(NamedTuple):
     ) -> list[Tensor]:
         """The new weight, and then the new states. It gets copies, so it may work in place."""
         state = {name: value.clone() for name, value in zip(self.states, states, strict=True)}
-        step, *_ = keywords.values()
-        others = {name: value for name, value in keywords.items() if name != "step"}
+        others = {name: _copied(value) for name, value in keywords.items()}
+        step = others.pop("step")
         result = self.function(weight.clone(), grad, state, step, **others)
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], Mapping)):
             expected = "a pair of the new weight and a dict of the new states"
@@ -55,8 +57,14 @@ class Update(NamedTuple):
         return [value.to(weight.dtype) for _, value in named]
 
 
+def _copied(value: Any) -> Any:
+    if type(value) is tuple:
+        return tuple(_copied(item) for item in value)
+    return value.clone() if isinstance(value, Tensor) else value
+
+
 def keywords_of(inputs: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) -> dict[str, Any]:
-    """The hyperparameters as `update` takes them. The inputs "betas[0]" and "betas[1]" make a tuple."""
+    """The hyperparameters as `update` takes them. "betas[0]" and "betas[1]" make a tuple."""
     keywords: dict[str, Any] = {}
     for label, value in inputs.items():
         name, is_item, _ = label.partition("[")
@@ -76,10 +84,25 @@ def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[B
                         refuse(update.owner, name, expected, shape_text(tensor.shape))
                     if tensor.is_floating_point() != array.dtype.is_floating_point:
                         refuse(update.owner, name, *map(dtype_text, (array.dtype, tensor.dtype)))
-    step.run(functools.partial(_step_batch, update, labels), batches)
+    # A store on the host knows by itself whether a step has begun.
+    counts = [] if step.store.on_host else [count for batch in batches for count in batch.steps]
+    with contextlib.ExitStack() as stack:
+
+        @functools.cache
+        def has_begun() -> None:
+            stack.enter_context(unfinished.marking_on_failure(counts))
+
+        step.run(functools.partial(_step_batch, update, labels, has_begun), batches)
 
 
-def _step_batch(update: Update, labels: Sequence[str], controls: Controls, batch: Batch) -> None:
+def _step_batch(
+    update: Update,
+    labels: Sequence[str],
+    has_begun: Callable[[], None],
+    controls: Controls,
+    batch: Batch,
+) -> None:
+    """If `update` raises once a piece has been stored, the step is half done."""
     device = batch.params[0].device
     is_wide = device.type == "cpu" or any(p.dtype == torch.float64 for p in batch.params)
     dtype = torch.float64 if is_wide else torch.float32
@@ -107,6 +130,7 @@ def _step_batch(update: Update, labels: Sequence[str], controls: Controls, batch
         for piece, is_fused in _pieces(batch, i, settings, fuses):
             run = _compiled_step() if is_fused else _step_piece
             run(update, piece, arguments, None if start is None else start + piece.first, secret)
+            has_begun()
         count.copy_(settings.unless_skipped(taken, count.reshape(())).view(count.shape))
 
 
@@ -119,6 +143,8 @@ def _pieces(
     scales = [batch.arrays[each.key][i] for codec in codecs for each in codec.arrays[1:]]
     low_bits = [each for each in (batch.low_bits or [])[i : i + 1] if each is not None]
     tensors = [batch.params[i].detach(), batch.grads[i].detach(), *stored, *low_bits]
+    if tensors[0].dim() == 0:  # the float64 hyperparameters would promote it
+        tensors = [each.view(1) for each in tensors]
     most = _LARGE_PIECE if fuses or not tensors[0].is_cpu else _PIECE_ON_A_CPU
     runs: Any = [tensors]  # the rows of a strided tensor do not end where blocks do
     if not scales or all(each.is_contiguous() for each in tensors):

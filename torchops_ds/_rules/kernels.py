@@ -140,7 +140,7 @@ def call_op(name: str | None, controls: Controls, batch: Batch) -> Tensor | None
             *states,
             batch.steps,
             options["master_params"],
-            options.get("scales"),
+            options.get("scales") or [],
             statistics,
         ]
         for each in (

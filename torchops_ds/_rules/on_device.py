@@ -12,7 +12,8 @@ def with_state_on_the_device(
     function: Callable[[Controls, Batch], Tensor | None], controls: Controls, batch: Batch
 ) -> Tensor | None:
     """`function` gets copies of the state, and what it leaves in them goes back."""
-    device, copies = batch.params[0].device, []
+    device = batch.params[0].device
+    copies: list[tuple[Any, Any]] = []
 
     def copied(arrays: list[Any]) -> list[Any]:
         there = [None if array is None else array.to(device) for array in arrays]

@@ -1,6 +1,6 @@
-"""Remembers steps that stopped between two stages, as for want of memory for a workspace.
+"""Remembers steps that stopped halfway, as for want of a workspace, or in a user's `update`.
 
-A momentum has then moved without its weight. The mark goes on the step counts, which are all that
+Some state has then moved without the rest. The mark goes on the step counts, which are all that
 an op and an optimizer both know, and ends with them when a checkpoint is loaded.
 """
 

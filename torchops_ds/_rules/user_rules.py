@@ -85,7 +85,7 @@ def rule_set_of(
 
 @torch.no_grad()
 def try_out(rules: RuleSet, group: Group) -> None:
-    """Refuse an `update` whose results are malformed, or depend on an element's neighbours."""
+    """Refuse an `update` whose results are malformed, or depend on how tensors are cut."""
     assert isinstance(rules, _UserRules)
     generator, update = torch.Generator().manual_seed(0), rules.update
 
@@ -96,16 +96,17 @@ def try_out(rules: RuleSet, group: Group) -> None:
         x.name: scalar(x.read(group)) if x.kind == "scalar" else x.read(group)
         for x in rules.declared
     }
-    # A schedule may start at 0, which would hide the update.
-    keywords = {"step": scalar(3), **keywords_of({**inputs, "lr": scalar(0.1)}, scalar)}
+    # At 0, where a schedule may start, these would hide a part of the update.
+    inputs.update({name: scalar(0.1) for name in ("lr", "weight_decay") if name in inputs})
+    keywords = {"step": scalar(3), **keywords_of(inputs, scalar)}
     values = torch.randn(2 + len(update.states), 256, generator=generator, device="cpu").float()
     values *= torch.logspace(-1, 1, 256, device="cpu")
     for row, buffer in zip(values[2:], rules.buffers, strict=True):
         row.copy_(row.abs() if buffer.never_negative else row)
 
-    def results(columns: Any) -> torch.Tensor:
-        weight, grad, *states = values[:, columns].clone()
-        return torch.stack(update(weight, grad, states, keywords))
+    def results(columns: Any, shape: tuple[int, ...] = (-1,)) -> torch.Tensor:
+        weight, grad, *states = values[:, columns].clone().unflatten(1, shape)
+        return torch.stack(update(weight, grad, states, keywords)).flatten(1)
 
     def are_close(a: torch.Tensor, b: torch.Tensor) -> bool:
         return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
@@ -113,6 +114,12 @@ def try_out(rules: RuleSet, group: Group) -> None:
     some = torch.arange(90, 0, -3, device="cpu")
     with torch.random.fork_rng(devices=[]):
         whole, again, apart = results(slice(None)), results(slice(None)), results(some)
-    if are_close(whole, again) and not are_close(whole[:, some], apart):  # noise hides the answer
-        expected = "results that depend on each element alone (it gets pieces of tensors)"
+        reshaped = [results(slice(None), shape) for shape in [(16, 16), (4, 4, 4, 4)]]
+    if not are_close(whole, again):  # noise hides the answers
+        return
+    expected = "results that depend on each element alone (it gets pieces of tensors)"
+    if not are_close(whole[:, some], apart):
         refuse(update.owner, "update", expected, "ones that change with the other elements")
+    if not all(are_close(whole, each) for each in reshaped):
+        got = "ones that change with the shape; put matrices and vectors into groups of their own"
+        refuse(update.owner, "update", expected, got)

@@ -121,14 +121,14 @@ def _inductor_with_scalars_apart(module: torch.fx.GraphModule, _: list[Any]) -> 
         if node.op != "placeholder" and node not in scalars:
             in_second[node] = second.node_copy(node, in_second.__getitem__)
     before = torch.fx.GraphModule(module, first).forward
-    given = [*module.graph.find_nodes(op="placeholder"), *handed_on]
-    examples = [node.meta["example_value"] for node in given]
+    inputs = [*module.graph.find_nodes(op="placeholder"), *handed_on]
+    examples = [node.meta["example_value"] for node in inputs]
     rest = torch._dynamo.lookup_backend("inductor")(torch.fx.GraphModule(module, second), examples)
     return lambda *arguments: rest(*arguments, *before(*arguments))
 
 
 def compile_with_dynamic_rows(function: Callable[..., None]) -> Callable[..., None]:
-    """The result first takes the tensors whose first size varies, and then `function`'s arguments."""
+    """The result takes the tensors whose first size varies, and then `function`'s arguments."""
     compiled = torch.compile(function, dynamic=False, backend=_inductor_with_scalars_apart)
 
     def run(varying: list[torch.Tensor], *arguments: Any) -> None:

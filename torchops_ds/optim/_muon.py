@@ -39,7 +39,7 @@ class FusedMuon(FusedOptimizer):
             model are refused, as its embeddings and head would get Muon.
         normuon_beta: makes it NorMuon, which divides each row of `x` by the root of a running mean
             of its squares. This is that mean's decay; 0.95 is usual.
-        cautious_decay: decay a matrix's element only where `x` has the same sign as it.
+        cautious_decay: leave out the decay of a matrix's element where `x` has the other sign.
         **options: those of every class. See FusedOptimizer.
 
     >>> model = torch.nn.Sequential(torch.nn.Linear(4, 8), torch.nn.Linear(8, 2))

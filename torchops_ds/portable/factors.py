@@ -19,7 +19,7 @@ def eps1(s: Settings, dtype: torch.dtype) -> Scalar:
 
 
 def square_sums(grad: Tensor, s: Settings) -> list[Tensor]:
-    """Of each row and each column, in the shapes of the statistics. A vector has only its squares."""
+    """Of each row and each column, shaped like the statistics. A vector has only its squares."""
     dtype = torch.promote_types(grad.dtype, torch.float32)
 
     def squares(part: Tensor) -> Tensor:

@@ -4,9 +4,9 @@ Note [Steps on the Gram matrix]
 The next `R` is `P R P`, so a wide matrix can take several steps on the small square alone, and meet
 the product of their `P` once. But rounding gives `R` small negative eigenvalues, which each step
 multiplies by `a a`, and the product holds its small factors beside ones of `a` to the power of the
-steps. So such a stretch has two steps, and a steep step goes alone. The last stretch may have three,
-as nothing amplifies its error, but not in bfloat16: there a gradient of low rank would give an
-update of up to twice the size.
+steps. So such a stretch has two steps, and a steep step goes alone. The last stretch may have
+three, as nothing amplifies its error, but not in bfloat16: there a gradient of low rank would give
+an update of up to twice the size.
 """
 
 import math

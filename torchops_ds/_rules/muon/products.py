@@ -49,7 +49,8 @@ def product(left: Tensor, right: Tensor, term: Tensor | None = None, beta: float
 def symmetric(left: Tensor, right: Tensor, beta: float = 0, alpha: float = 1) -> Tensor:
     """`alpha * left @ right + beta * left`, which must be symmetric.
 
-    A CPU computes the upper triangle, in panels of rows, and mirrors it.
+    A CPU computes the upper triangle, in panels of rows, and mirrors it. Otherwise rounding leaves
+    the result slightly asymmetric, so no caller may take its transpose for it.
     """
     size, alpha = left.size(1), alpha / unit(left.dtype)
     out = left.clone() if beta else left.new_empty(len(left), size, size)
