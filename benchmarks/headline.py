@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from torchops_ds.optim import FusedAdam
+from torchops_ds.optim import FusedAdafactor, FusedAdam
 
 from . import peers
 from .harness import Contender, Result, compare
@@ -25,6 +25,11 @@ def _ours(**options: Any) -> Maker:
     return lambda params: FusedAdam(params, peers.LR, **options).step
 
 
+def _adafactor(params: peers.Params) -> Contender:
+    options: dict[str, Any] = {"scale_parameter": False, "relative_step": False}
+    return FusedAdafactor(params, peers.LR, **options, max_grad_norm=MAX_GRAD_NORM).step
+
+
 _ROWS: dict[str, tuple[torch.dtype, Maker, bool]] = {
     f"{_OURS}, 8-bit state, bf16 + 8 bits": (torch.bfloat16, _ours(**SEVEN_BYTES), False),
     f"{_OURS}, 8-bit state, bf16": (
@@ -32,6 +37,8 @@ _ROWS: dict[str, tuple[torch.dtype, Maker, bool]] = {
         _ours(state_dtype=torch.int8),
         False,
     ),
+    f"{_OURS}, Adafactor, bf16": (torch.bfloat16, _adafactor, False),
+    "bitsandbytes, 8-bit state, fp32": (torch.float32, peers.bitsandbytes_adamw, True),
     "bitsandbytes, 8-bit state, bf16": (torch.bfloat16, peers.bitsandbytes_adamw, True),
     "torchao, 8-bit state, bf16": (torch.bfloat16, peers.torchao_adamw, True),
     f"{_OURS}, fp32": (torch.float32, _ours(), False),
@@ -56,7 +63,7 @@ def _bytes_a_parameter(step: Any) -> float:
 def _write_chart(result: Result, sizes: dict[str, float], path: Path) -> None:
     from matplotlib.figure import Figure
 
-    figure = Figure(figsize=(8.4, 2.7), layout="constrained")
+    figure = Figure(figsize=(8.4, 3.2), layout="constrained")
     left, right = figure.subplots(1, 2, sharey=True)
     names, times = list(sizes), [1e3 * result.median(name) for name in sizes]
     colors = ["#1f6feb" if name.startswith(_OURS) else "#9aa4af" for name in names]

@@ -21,7 +21,7 @@ from torchops_ds.optim import FusedAdamW, FusedMuon
 Builder = Callable[[torch.nn.Module, float], list[torch.optim.Optimizer]]
 Curve = dict[int, float]
 
-FIRST_RATE, WEIGHT_DECAY, POINTS = 4e-3, 0.1, 10
+FIRST_RATE, WEIGHT_DECAY, POINTS = 8e-3, 0.1, 10
 MUON: dict[str, Any] = {"weight_decay": WEIGHT_DECAY, "adjust_lr_fn": "match_rms_adamw"}
 VARIANTS: dict[str, dict[str, Any]] = {
     "Polar Express": {"ns_coefficients": "polar_express"},
@@ -56,11 +56,17 @@ def train(name: str, lr: float, seed: int, steps: int) -> Curve:
     torch.manual_seed(seed)
     model, encode = load_model("tiny")
     corpus, optimizers = Corpus(encode(built_in_text()), torch.device("cpu")), RUNS[name](model, lr)
-    schedules = [torch.optim.lr_scheduler.LinearLR(each, 1, 0, steps) for each in optimizers]
+
+    def warm_up_and_decay(step: int) -> float:
+        """AdamW trains far worse without the warm-up and the clipping."""
+        return min((step + 1) / (0.1 * steps), (steps - step) / (0.9 * steps))
+
+    schedules = [torch.optim.lr_scheduler.LambdaLR(each, warm_up_and_decay) for each in optimizers]
     curve = {}
     for step in range(1, steps + 1):
         model.zero_grad()
         loss_of(model, corpus.batch()).backward()
+        torch.nn.utils.clip_grad_norm_(model.parameters(), 1.0)
         for optimizer, schedule in zip(optimizers, schedules, strict=True):
             optimizer.step()
             schedule.step()
