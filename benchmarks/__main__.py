@@ -6,7 +6,7 @@ from pathlib import Path
 
 import torch
 
-from . import output
+from . import output, suite
 
 SUITES = [
     "headline",
@@ -43,12 +43,11 @@ def main() -> None:
     if unknown := set(options.suites) - {*SUITES, *ON_REQUEST}:
         parser.error(f"no such suite: {', '.join(sorted(unknown))}")
 
-    torch.set_num_threads(options.threads)
     options.out.mkdir(parents=True, exist_ok=True)
-    results = []
-    for name in options.suites or SUITES:
-        for result in importlib.import_module(f"{__package__}.{name}").run(options):
-            print(output.table(result), flush=True)
+    torch.set_num_threads(options.threads)
+    names, results = options.suites or SUITES, []
+    for name in names:
+        for result in (suite.results if len(names) == 1 else suite.results_apart)(name, options):
             results.append(result)
             output.write_json(results, options.out / "results.json")
     if not results:

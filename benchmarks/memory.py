@@ -18,7 +18,7 @@ from .workloads import GPT2, TINY, parameters
 TARGET = 7.1
 
 
-def _peak_bytes() -> int:
+def peak_of_process() -> int:
     """Not ru_maxrss, which a process inherits from its parent."""
     return int(Path("/proc/self/status").read_text().partition("VmHWM:")[2].split()[0]) * 1024
 
@@ -33,10 +33,10 @@ def _measure(work: str, path: Path) -> tuple[float, float]:
     warm.step()
     warm.load_state_dict(warm.state_dict())
     saved = torch.load(path) if work == "load" else {}
-    before, params = _peak_bytes(), parameters(GPT2, torch.bfloat16)
+    before, params = peak_of_process(), parameters(GPT2, torch.bfloat16)
     optimizer = build(params)
     seconds = timed(lambda: optimizer.load_state_dict(saved) if saved else optimizer.step())
-    grown = _peak_bytes() - before
+    grown = peak_of_process() - before
     torch.save(optimizer.state_dict(), path)
     return seconds, grown / sum(param.numel() for param in params)
 

@@ -5,7 +5,6 @@ import importlib
 import json
 import math
 import os
-import resource
 import subprocess
 import sys
 import tempfile
@@ -17,6 +16,7 @@ from torchops_ds.integrations import use_in_trainer
 from torchops_ds.optim import FusedAdamW
 
 from .harness import Result
+from .memory import peak_of_process
 from .peers import SEVEN_BYTES
 from .workloads import GPT2, Shapes
 
@@ -62,7 +62,7 @@ def _print_peaks(layers: int, offload_gradients: bool) -> None:
         use_in_trainer(trainer, FusedAdamW, **options)
         trainer.train()
     device = torch.accelerator.max_memory_allocated()
-    process = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss << 10
+    process = peak_of_process()
     # The toy device's memory is the process's too.
     print(json.dumps({"device": device, "host": process - device * is_simulated}))
 
