@@ -9,7 +9,15 @@ from typing import Any
 
 import torch
 
-from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedLamb, FusedLion, FusedMuon, FusedSGD
+from torchops_ds.optim import (
+    FusedAdafactor,
+    FusedAdagrad,
+    FusedAdam,
+    FusedLamb,
+    FusedLion,
+    FusedMuon,
+    FusedSGD,
+)
 
 from . import gpu_offload, peers
 from .harness import Contender, Result, compare
@@ -30,9 +38,9 @@ def _ours(optimizer: Callable[..., torch.optim.Optimizer], **options: Any) -> Ma
     )
 
 
-def _copy(params: peers.Params) -> Contender:
+def _copy(params: peers.Params, moved: int = 7) -> Contender:
     """Adam reads four values and writes three, so a copy of half as many moves the same bytes."""
-    elements = sum(param.numel() for param in params) * 7 // 2
+    elements = sum(param.numel() for param in params) * moved // 2
     source = params[0].detach().new_empty(elements).uniform_()
     return partial(torch.empty_like(source).copy_, source)
 
@@ -62,6 +70,9 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, 7 bytes, clipping": _ours(FusedAdam, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
     "torch: copy, clip, fused step, copy": peers.torch_mastered,
     "bitsandbytes AdamW8bit": peers.bitsandbytes_adamw,
+    "torchao AdamW8bit": peers.torchao_adamw,
+    "FusedAdafactor": _ours(FusedAdafactor),
+    "torch.optim.Adafactor": _ours(torch.optim.Adafactor),
     "FusedLamb": _ours(FusedLamb),
     "FusedLion": _ours(FusedLion),
     "FusedSGD": _ours(FusedSGD, momentum=0.9),
@@ -74,6 +85,7 @@ _MAKERS: dict[str, Maker] = {
     _TORCH: peers.torch_fused_adamw,
     _CLIPPED: peers.torch_clipped,
     _COPY: _copy,
+    "a copy that moves 12 bytes": partial(_copy, moved=6),
     "FusedAdam, odd offsets": _at_odd_offsets(_ours(FusedAdam)),
     "torch, odd offsets": _at_odd_offsets(peers.torch_fused_adamw),
 }
@@ -91,6 +103,7 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
         "Lion": ["FusedLion", _ADAM],
         "SGD with momentum": ["FusedSGD", "torch SGD(fused=True)"],
         "Adagrad": ["FusedAdagrad", _ADAM],
+        "Adafactor": ["FusedAdafactor", "torch.optim.Adafactor"],
         "AMSGrad": ["FusedAdam, amsgrad", "torch, amsgrad"],
     }.items():
         yield f"{rule}, fp32, GPT-2", GPT2, torch.float32, dict.fromkeys(rows)
@@ -101,9 +114,10 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     yield "Adam, bf16, GPT-2", GPT2, torch.bfloat16, dict.fromkeys(narrow)
     mixed = {"FusedAdam, 7 bytes, clipping": None, "torch: copy, clip, fused step, copy": 2.5}
     yield "Adam in 7 bytes with clipping, GPT-2", GPT2, torch.bfloat16, mixed
-    if importlib.util.find_spec("bitsandbytes"):
-        eight = {"FusedAdam, 7 bytes": None, "bitsandbytes AdamW8bit": 1.0}
-        yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
+    eight = {"FusedAdam, 7 bytes": None, "a copy that moves 12 bytes": 0.85}
+    for package in filter(importlib.util.find_spec, ["bitsandbytes", "torchao"]):
+        eight[f"{package} AdamW8bit"] = 1.0
+    yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         odd = ["FusedAdam, odd offsets", "torch, odd offsets", _ADAM]
         yield f"Adam, {name} at odd offsets, GPT-2", GPT2, dtype, dict.fromkeys(odd)
