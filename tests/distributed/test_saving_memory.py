@@ -94,7 +94,8 @@ def through_the_buffers(kind, **store):
     """The shards go through the buffers as a device's would, and through a checkpoint."""
     model = shard(make_model(torch.bfloat16))
     optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
-    with mock.patch.object(transfer, "_is_away", return_value=True) as asked:
+    asked = mock.Mock(side_effect=lambda task, _: not task.runs_on_the_device)
+    with mock.patch.object(transfer, "_must_come", asked):
         training.train(model, optimizer, range(2), dist.get_rank(), 2)
         optimizer.zero_grad()
         saved = get_optimizer_state_dict(model, optimizer)
