@@ -14,7 +14,7 @@ def accesses():
     for rule in KERNELS.values():
         name, states = rule.name.title().replace("_", ""), len(rule.states)
         if rule.factored:
-            name = f"AdafactorPasses.{{0,6}}{len(name)}{name}ELb.E"
+            name = f"AdafactorPasses.{{0,6}}{len(name)}{name}ELb.EE"
             yield f"{name}7Measure", (2, 0)
             yield f"{name}6Update", (2 + states, 1 + states)
         elif rule.measure_op:

@@ -67,7 +67,8 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, m
     monkeypatch.setattr(TracedFrame, "wants_cuda_graphs", lambda frame: True)
     torch.compile(optimizer.step, backend=backend, fullgraph=True)()
     ((written, static),) = seen
-    assert written and written <= static
+    # A rule in Python is one opaque op, which a CUDA graph must not replay.
+    assert written and (written <= static) == (kind.__name__ != "ElementwiseAdam")
 
 
 @pytest.mark.parametrize("bad", [-1.0, math.inf, math.nan])

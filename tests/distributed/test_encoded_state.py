@@ -27,7 +27,8 @@ def build(kind, sharded, **options):
             (lambda p: Shard(1) if p.shape == (4, 256) else None) if sharded == "columns" else None
         )
         fully_shard(model, mesh=world(), shard_placement_fn=columns)
-    return model, kind(model.parameters(), 0.01, **{**SEVEN_BYTES, **options})
+    group = {"params": model.parameters(), **({"matrices": "flattened"} if kind is Muon else {})}
+    return model, kind([group], 0.01, **{**SEVEN_BYTES, **options})
 
 
 def train(model, optimizer, steps):
@@ -100,10 +101,8 @@ def test_two_ranks_resume_at_any_world_size(request, two_ranks, tmp_path, kind, 
             expect_same_but_for_fine_codes(their_end, end, share_of_matrices=1 / 256)
             continue
         assert_same(loaded, saved)
-        # LAMB adds its norms in another order.
-        assert_close(
-            their_end, end, 1e-4 if kind.__name__ == "FusedLamb" and ranks != "two_ranks" else 0
-        )
+        sums_in_another_order = kind.__name__ in ("FusedLamb", "MomentumAdafactor")
+        assert_close(their_end, end, 1e-4 if sums_in_another_order and ranks != "two_ranks" else 0)
 
 
 @pytest.mark.parametrize(

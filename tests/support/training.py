@@ -47,7 +47,8 @@ class ElementwiseAdam(optim.ElementwiseOptimizer):
         mean = betas[0] * state["exp_avg"] + (1 - betas[0]) * grad
         variance = betas[1] * state["exp_avg_sq"] + (1 - betas[1]) * grad * grad
         # Only in float64 does eager mode round a root as Inductor does.
-        root = variance.double().sqrt().to(variance.dtype) * (1 - betas[1] ** step) ** -0.5 + eps
+        wide = variance.double() if variance.device.type != "toy" else variance
+        root = wide.sqrt().to(variance.dtype) * (1 - betas[1] ** step) ** -0.5 + eps
         movement = lr / (1 - betas[0] ** step) * (mean / root) + lr * weight_decay * weight
         return weight - movement, {"exp_avg": mean, "exp_avg_sq": variance}
 

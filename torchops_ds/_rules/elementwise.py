@@ -84,6 +84,8 @@ def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[B
                         refuse(update.owner, name, expected, shape_text(tensor.shape))
                     if tensor.is_floating_point() != array.dtype.is_floating_point:
                         refuse(update.owner, name, *map(dtype_text, (array.dtype, tensor.dtype)))
+    for batch in batches:  # a DTensor's version is not its shard's
+        torch.autograd.graph.increment_version(batch.whole_params)
     # A store on the host knows by itself whether a step has begun.
     counts = [] if step.store.on_host else [count for batch in batches for count in batch.steps]
     with contextlib.ExitStack() as stack:

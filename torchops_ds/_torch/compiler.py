@@ -135,5 +135,8 @@ def compile_with_dynamic_rows(function: Callable[..., None]) -> Callable[..., No
         for tensor in varying:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
         compiled(*arguments)
+        # Compiling it leaves names of floats there. The next graph would take its own floats of
+        # those names for constants, and so be compiled anew for each value of a schedule.
+        torch._dynamo.symbolic_convert.TensorifyState.clear()
 
     return run
