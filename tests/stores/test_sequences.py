@@ -68,7 +68,7 @@ class Life(RuleBasedStateMachine):
     def __init__(self, kind, stored, modes, seen):
         super().__init__()
         self.kind, self.make_stored, self.seen, self.all = kind, stored, seen, []
-        self.modes = modes
+        self.modes, self.may_have_stale_state = modes, False
 
     @initialize(data=st.data(), first=st.lists(shapes, min_size=1, max_size=3))
     def build(self, data, first):
@@ -109,6 +109,8 @@ class Life(RuleBasedStateMachine):
         inside = inside and not (
             memory.defaults["max_grad_norm"] or isinstance(stored, PromptWorker)
         )
+        # Inside backward, a state is checked and converted even if no gradient comes for it.
+        inside = inside and not (missing and self.may_have_stale_state)
         step_stored = functools.partial(step_inside_backward, stored) if inside else stored.step
         before = [param.detach().clone() for param in params_of(memory)]
         try:
@@ -179,6 +181,7 @@ class Life(RuleBasedStateMachine):
         self.change(place, True, lambda data: data.t().contiguous().t())
 
     def change(self, place, keep, how):
+        self.may_have_stale_state |= keep
         for optimizer, members, index in self.each(place):
             members[index].grad, members[index].data = None, how(members[index].data)
             if not keep:
@@ -188,6 +191,13 @@ class Life(RuleBasedStateMachine):
     def save_and_load(self, live):
         """Through files, each loads the other's."""
         memory, stored = self.all[:2]
+        try:
+            memory.state_dict()
+        except ValueError:  # Adagrad first completes its state, which may be of another shape
+            assert self.may_have_stale_state
+            with pytest.raises(ValueError):
+                stored.state_dict()
+            return
         saved = (
             [o.state_dict() for o in (memory, stored)]
             if live
