@@ -8,6 +8,7 @@ import zipfile
 import pytest
 
 from tests.support.process import ROOT, run, run_python
+from tests.test_docs import blocks
 
 pytestmark = pytest.mark.slow
 
@@ -36,6 +37,7 @@ def smoke_test(python, source, folder, *pip_options):
     pip = [sys.executable, "-m", "pip", "install", "--no-deps", "--upgrade", *pip_options]
     run([*pip, "--target", target, source], env={"PYTHONPATH": ""}, cwd=folder, timeout=1800)
     environment = {"PYTHONPATH": str(target), "PATH": "", "CXX": "none"}
+    run([python, "-c", *blocks(ROOT / "README.md", "python")], env=environment, cwd=folder)
     return run([python, "-c", SMOKE_TEST], env=environment, cwd=folder).stdout.split()[0]
 
 
