@@ -20,7 +20,8 @@
 namespace torchops::cuda {
 
 // How many blocks must fit a multiprocessor, which caps the registers. Three keep enough loads
-// under way to fill an H100's memory bus; float64 and the larger rules would spill under that cap.
+// under way to fill an H100's memory bus; float64, the larger rules and most encodings would spill
+// under that cap.
 template <class Kernel>
 constexpr int kResidentBlocks = 3;
 
@@ -29,7 +30,8 @@ concept ManyRegisters = Rule::kManyRegisters;
 
 template <template <class> class Rule, Width kWidth>
 constexpr int kResidentBlocks<Blockwise<Pass<Rule, kWidth>>> =
-    kWidth == k64Bit || kWidth == kEncoded || ManyRegisters<Rule<float>> ? 2 : 3;
+    kWidth == k64Bit || kWidth == kEncoded || kWidth == kSixBytes || ManyRegisters<Rule<float>> ? 2
+                                                                                                : 3;
 
 template <class Kernel>
 __global__ void __launch_bounds__(kThreads, kResidentBlocks<Kernel>)
