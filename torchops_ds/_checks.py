@@ -68,6 +68,10 @@ def checked(op: str, argument: str, value: float, valid: Range) -> float:
     return value
 
 
+def is_number(value: Any) -> bool:
+    return isinstance(value, int | float) and not isinstance(value, bool)
+
+
 def check_number(owner: str, name: str, value: Any, valid: Range) -> None:
     """Raise unless `value` is a valid number, or a float tensor with one element."""
     if type(value) is not float:

@@ -14,7 +14,6 @@ from .._state.codecs.base import blocks_of
 from .._stores.task import cut_into_runs
 from .._torch.compiler import compile_with_dynamic_rows
 from ..portable.operands import Operands, Settings
-from . import unfinished
 from .batch import Batch, Controls
 from .kernels import Step
 
@@ -86,13 +85,11 @@ def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[B
                         refuse(update.owner, name, *map(dtype_text, (array.dtype, tensor.dtype)))
     for batch in batches:  # a DTensor's version is not its shard's
         torch.autograd.graph.increment_version(batch.whole_params)
-    # A store on the host knows by itself whether a step has begun.
-    counts = [] if step.store.on_host else [count for batch in batches for count in batch.steps]
     with contextlib.ExitStack() as stack:
 
         @functools.cache
         def has_begun() -> None:
-            stack.enter_context(unfinished.marking_on_failure(counts))
+            stack.enter_context(step.marking_on_failure(batches))
 
         step.run(functools.partial(_step_batch, update, labels, has_begun), batches)
 

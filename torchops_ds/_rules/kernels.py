@@ -2,6 +2,7 @@
 
 import functools
 from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
 from typing import Any, NamedTuple
 
 import torch
@@ -15,6 +16,7 @@ from .._state.codecs.base import blocks_of
 from .._stores.memory import Store
 from .._stores.task import Part
 from .._torch.dispatcher import below_inplace_or_view
+from . import unfinished
 from .batch import Batch, Controls, scalars_on
 from .on_device import with_state_on_the_device
 from .rule import Kind, Rule, Stage
@@ -43,6 +45,12 @@ class Step(NamedTuple):
     def run_op(self, name: str | None, batches: list[Batch], on_the_device: bool = False) -> None:
         """`name` is that of a list op, or None for each batch's own rule's op."""
         self.run(functools.partial(call_op, name), batches, on_the_device)
+
+    def marking_on_failure(self, batches: list[Batch]) -> AbstractContextManager[None]:
+        """A context in which an error leaves the step of these batches marked as half done."""
+        # A store on the host knows by itself whether a step has begun.
+        counts = [] if self.store.on_host else [count for each in batches for count in each.steps]
+        return unfinished.marking_on_failure(counts)
 
 
 def op_stage(kind: Kind, name: str | None) -> Stage:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._checks import FINITE, refuse
+from .._checks import FINITE, is_number, refuse
 from .._declarations import KERNELS, Input
 from .._state.buffers import LOW_BITS, Buffer
 from .._values import Group, plain
@@ -25,15 +25,11 @@ class _Item(Input):
         return group[self.key][int(self.preset)]
 
 
-def _is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
-
-
 def _inputs_for(name: str, default: Any) -> Iterator[Input]:
-    if _is_number(default):
+    if is_number(default):
         known = [each for each in _KERNEL.inputs if each.name == name]
         yield known[0] if known else Input(name, "scalar", FINITE, 0, name, name, None, None)
-    elif isinstance(default, tuple | list) and default and all(map(_is_number, default)):
+    elif isinstance(default, tuple | list) and default and all(map(is_number, default)):
         for index, label in enumerate(f"{name}[{index}]" for index in range(len(default))):
             yield _Item(label, "scalar", FINITE, index, label, name, None, None)
     else:
@@ -61,7 +57,7 @@ def rule_set_of(
     """`options` are the names that every class has a use for."""
     for each in _KERNEL.inputs:
         default = hyperparameters.get(each.name, None if each.name == "lr" else 0)
-        if not _is_number(default):
+        if not is_number(default):
             refuse(owner, f"hyperparameters[{each.name!r}]", "a number", repr(default))
     for name in hyperparameters:
         if name in (*options, "step", "grad_scale", "found_inf", "grad_norm") or "[" in name:

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._rules import options, unfinished
+from .._rules import options
 from .._rules.batch import Controls, as_scalar, scalars_on
 from .._rules.kernels import WHOLE_OP, Step
 from .._tensors import HOST
@@ -93,9 +93,7 @@ def run_phases(step: Step, phases: Sequence[Phase]) -> None:
             for stage in phase.stages:
                 stage.run(step, phase.batches)
             continue
-        # A store on the host knows by itself whether a step has begun.
-        counts = [] if step.store.on_host else [n for batch in phase.batches for n in batch.steps]
-        with unfinished.marking_on_failure(counts):
+        with step.marking_on_failure(phase.batches):
             for some in rounds(phase.batches):
                 for stage in phase.stages:
                     stage.run(step, some)

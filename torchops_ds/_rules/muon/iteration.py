@@ -4,7 +4,7 @@ import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
-from ..._checks import NON_NEGATIVE, checked, refuse, shape_text
+from ..._checks import NON_NEGATIVE, checked, is_number, refuse, shape_text
 
 Triple = tuple[float, ...]
 
@@ -47,10 +47,6 @@ def flat_coefficients(given: Any, steps: int) -> Any:
 
 def _is_a_list(value: Any) -> bool:
     return isinstance(value, (tuple, list))
-
-
-def is_number(value: Any) -> bool:
-    return isinstance(value, int | float) and not isinstance(value, bool)
 
 
 class Iteration(NamedTuple):

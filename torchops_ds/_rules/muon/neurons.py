@@ -10,12 +10,12 @@ from typing import Any
 import torch
 
 from ... import _shards
-from ..._checks import refuse
+from ..._checks import is_number, refuse
 from ..._state.buffers import Buffer
 from ...portable.operands import Settings
 from ..batch import Batch
 from ..kernels import Step
-from .iteration import Iteration, is_number
+from .iteration import Iteration
 
 _EPS = 1e-10
 
