@@ -107,6 +107,11 @@ void define_integer(const std::string& type) {
   define("div" + type, [](T a, T b) { return b ? T(a / b) : throw Fault("a division by 0"); });
   define("rem" + type, [](T a, T b) { return b ? T(a % b) : throw Fault("a division by 0"); });
   define("shr" + type, [](T a, uint32_t by) { return T(Wide(a) >> std::min(by, +kBits)); });
+  // What lies beyond the operand is its sign, if it has one. So is what lies beyond the field.
+  define("bfe" + type, [](T a, uint8_t at, uint8_t count) {
+    const int unused = 128 - std::min<int>(count, kBits);
+    return count ? T(Wide(Wide(a) >> std::min<int>(at, kBits) << unused) >> unused) : T(0);
+  });
   define("cvt.rn.f32" + type, [](T a) { return float(a); });
   define("cvt.rn.f64" + type, [](T a) { return double(a); });
   define("cvt.rzi" + type + ".f64", [](double a) {
@@ -197,9 +202,6 @@ void define_moves() {
       result |= uint32_t(uint8_t(choices & 8 ? byte >> 7 : byte)) << i * 8;
     }
     return result;
-  });
-  define("bfe.u32", [](uint32_t a, uint8_t at, uint8_t count) {
-    return at < 32 ? uint32_t(a >> at & ((1ull << std::min<int>(count, 32)) - 1)) : 0;
   });
   define("shf.l.wrap.b32", [](uint32_t low, uint32_t high, uint32_t by) {
     return uint32_t((low | uint64_t(high) << 32) << by % 32 >> 32);
