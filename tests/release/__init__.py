@@ -5,4 +5,4 @@ Each folder is what that commit wrote. See "What stays compatible" in docs/archi
 
 from pathlib import Path
 
-RELEASES = [Path(__file__).parent / commit for commit in ("a694c39", "1d700e1")]
+RELEASES = [Path(__file__).parent / commit for commit in ("a694c39", "1d700e1", "deaafca")]

@@ -4,6 +4,7 @@ Run it on the commit that is released. Never run it again for an older folder.
 """
 
 import contextlib
+import copy
 import json
 import os
 import pickle
@@ -18,7 +19,7 @@ from tests.distributed.ranks import Ranks
 from torchops_ds.optim import FusedMuon
 from torchops_ds.swap import Queue
 
-from . import runs, surface
+from . import models, runs, surface
 
 PICKLED = ["float32", "bfloat16", "masters", "seven bytes"]
 
@@ -40,16 +41,17 @@ def _pickled(name, mode):
         return torch.frombuffer(bytearray(pickle.dumps(optimizer)), dtype=torch.uint8)
 
 
-def _whole_model_under_muon(folder):
-    """One group that has every tensor, and says nothing of them."""
-    model = runs.convolution()
-    optimizer = FusedMuon(model.parameters())
+def _model_under_muon(name, folder):
+    """Its groups are those that the release has read from its modules."""
+    model = models.build(name)
+    optimizer = FusedMuon(model, **models.OPTIONS)
     runs.train(optimizer, "float32", runs.BEFORE)
-    os.chdir(folder)  # the checkpoint keeps the name of its folder
-    dcp.save(runs.distributed_state(model, optimizer), checkpoint_id="bare_muon")
-    saved = runs.outcome(optimizer)
+    if name in models.DISTRIBUTED:
+        os.chdir(folder)  # the checkpoint keeps the name of its folder
+        dcp.save(runs.distributed_state(model, optimizer), checkpoint_id=f"muon_on_{name}")
+    saved = {"model": copy.deepcopy(model.state_dict()), "saved": runs.outcome(optimizer)}
     runs.train(optimizer, "float32", runs.AFTER)
-    return {"saved": saved, "after": runs.outcome(optimizer)}
+    return {**saved, "after": runs.outcome(optimizer)}
 
 
 def main(folder):
@@ -64,7 +66,8 @@ def main(folder):
         torch.save({mode: _run(name, mode) for mode in runs.modes_of(name)}, folder / f"{name}.pt")
     pickles = {(name, mode): _pickled(name, mode) for name in runs.CLASSES for mode in PICKLED}
     torch.save(pickles, folder / "pickles.pt")
-    torch.save(_whole_model_under_muon(folder), folder / "bare_muon.pt")
+    on_models = {name: _model_under_muon(name, folder) for name in models.NAMES}
+    torch.save(on_models, folder / "muon_on_models.pt")
     (sharded := folder / "two_ranks").mkdir()
     with contextlib.closing(Ranks(2)) as ranks:
         outcomes = {name: ranks.run(runs.save_sharded, name, sharded)[0] for name in runs.SHARDED}

@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+from typing import ClassVar
 
 import torch
 import torch.distributed as dist
@@ -14,6 +15,21 @@ from torch.distributed.tensor import DTensor, distribute_tensor
 
 from torchops_ds import optim, zenflow
 
+
+class UsersRule(optim.ElementwiseOptimizer):
+    """With a state of each kind, and a hyperparameter of each."""
+
+    states: ClassVar = {"mean": optim.State(), "size": optim.State(never_negative=True)}
+    hyperparameters: ClassVar = {"lr": 1e-3, "betas": (0.9, 0.5), "weight_decay": 0.0, "tag": "a"}
+
+    @staticmethod
+    def update(weight, grad, state, step, lr, betas, weight_decay, tag):
+        mean = betas[0] * state["mean"] + (1 - betas[0]) * grad
+        size = betas[1] * state["size"] + (1 - betas[1]) * grad.abs()
+        movement = mean / (size + 1 / step) + weight_decay * weight
+        return weight - lr * movement, {"mean": mean, "size": size}
+
+
 # Every argument that a class takes by position, and none at its default.
 _ADAM = (0.01, False, (0.8, 0.95), 1e-6, False, 0.1, False, False)
 POSITIONAL = {
@@ -25,9 +41,13 @@ POSITIONAL = {
     "FusedSGD": (0.01, 0.8, 0.3, 0.1),
     "FusedAdagrad": (0.01, 0.2, 0.1, 0.5, 1e-6),
     "FusedMuon": (0.01, 0.2, 0.8, False, (3.0, -4.0, 2.0), 1e-6, 4, "match_rms_adamw"),
+    "FusedAdamW": (0.01, (0.8, 0.95), 1e-6, 0.1, True),
+    "FusedAdafactor": (0.02, -0.7, (1e-9, 1e-2), 1.5, 0.1),
+    "UsersRule": (0.01,),
 }
 CLASSES = list(POSITIONAL)
 
+_VARIANTS = {"ns_coefficients": "polar_express", "normuon_beta": 0.8, "cautious_decay": True}
 MODES = {
     "float32": (float32, {}),
     "float64": (float64, {}),
@@ -51,7 +71,12 @@ MODES = {
     "16 extra bits": (bfloat16, {"extra_weight_bits": 16}),
     "amsgrad": (float32, {"amsgrad": True}),
     "amsgrad, codes": (float32, {"amsgrad": True, "state_dtype": int8}),
+    "nearest": (bfloat16, {"stochastic_rounding": False}),
+    "momentum": (float32, {"beta1": 0.8, "scale_parameter": False, "relative_step": False}),
+    "momentum, codes": (bfloat16, {"beta1": 0.8, "state_dtype": int8, "extra_weight_bits": 8}),
+    "variants": (float32, _VARIANTS),
 }
+_ONLY_FOR = {"amsgrad": "FusedAdam", "momentum": "FusedAdafactor", "variants": "FusedMuon"}
 SHARDED = {
     "FusedAdam": "masters",
     "FusedLion": "stochastic",
@@ -61,6 +86,10 @@ SHARDED = {
     "FusedSGD": "codes",
     "FusedAdagrad": "16 extra bits",
     "FusedMuon": "seven bytes",
+    "FusedMuon-variants": "variants",
+    "FusedAdafactor": "momentum",
+    "FusedAdafactor-codes": "momentum, codes",
+    "UsersRule": "seven bytes",
 }
 """The mode of each distributed checkpoint, whose name starts with its class."""
 
@@ -74,7 +103,7 @@ def values(shape, seed, dtype):
 
 
 def modes_of(name):
-    return [mode for mode in MODES if name == "FusedAdam" or "amsgrad" not in mode]
+    return [mode for mode in MODES if _ONLY_FOR.get(mode.partition(",")[0], name) == name]
 
 
 def fresh_weights(mode):
@@ -96,7 +125,10 @@ def opened(name, params, mode, folder):
         options = {**options, "momentum": 0.8}
     if name == "FusedMuon":
         groups[1]["use_muon"] = False
-    optimizer = getattr(optim, name, zenflow.AdamWorker)(groups, *arguments, **options)
+    if mode == "variants":
+        groups[0].update(matrices="stacked", row_splits=(1, 2))
+    kind = UsersRule if name == "UsersRule" else getattr(optim, name, zenflow.AdamWorker)
+    optimizer = kind(groups, *arguments, **options)
     try:
         yield optimizer
     finally:

@@ -13,14 +13,15 @@ import torch
 
 from tests.distributed.conftest import one_rank, two_ranks  # noqa: F401
 from tests.support.steps import assert_same_bits
+from tests.test_docs import ROOT, blocks
 from torchops_ds.optim import FusedMuon
 from torchops_ds.swap import Queue
 
-from . import RELEASES, runs
+from . import RELEASES, models, runs
 
-NEWEST = RELEASES[-1]
+WITH_PICKLES = [release for release in RELEASES if (release / "pickles.pt").exists()]
 EXACT_MODES = {"float32", "float64", "masters", "float16 masters", "loss scale", "positional"}
-EXACT_MODES |= {"16 extra bits", "amsgrad"}
+EXACT_MODES |= {"16 extra bits", "amsgrad", "momentum"}
 
 
 @functools.cache
@@ -46,17 +47,26 @@ each_run = pytest.mark.parametrize(("release", "name", "mode"), [case(*each) for
 
 
 def groups_today(outcome, **changes):
-    """False was only the default of `stochastic_rounding`, so it becomes today's."""
-    return [
-        {**group, "stochastic_rounding": group["stochastic_rounding"] or None, **changes}
-        for group in outcome["optimizer"]["param_groups"]
-    ]
+    """Without its mark, False was only the default of `stochastic_rounding`, and becomes today's.
+
+    A third item of `eps` keeps torch's Adafactor out, and is no part of the run.
+    """
+
+    def today(group):
+        is_the_default = not (group["stochastic_rounding"] or group["format_version"] - 1 & 2)
+        rounding = {"stochastic_rounding": None} if is_the_default else {}
+        eps = {"eps": group["eps"][:2]} if "beta2_decay" in group else {}
+        return {**group, **rounding, **eps, **changes}
+
+    return [*map(today, outcome["optimizer"]["param_groups"])]
 
 
 def assert_same_outcome(actual, expected):
     """No group has a key more, either: `dcp.load` would miss it in older checkpoints."""
     assert actual["optimizer"].keys() == expected["optimizer"].keys()
-    assert actual["optimizer"]["param_groups"] == groups_today(expected)
+    assert groups_today(actual) == groups_today(expected)
+    for group in actual["optimizer"]["param_groups"]:
+        assert group["stochastic_rounding"] is not False or group["format_version"] - 1 & 2
     assert_same_bits(actual["optimizer"]["state"], expected["optimizer"]["state"])
     assert_same_bits(actual["weights"], expected["weights"])
 
@@ -65,7 +75,7 @@ def assert_same_run(actual, expected, name, mode):
     if mode in EXACT_MODES and not name.startswith("FusedMuon"):
         assert_same_outcome(actual, expected)
         return
-    assert groups_today(actual, rounding_seed=0) == groups_today(expected)
+    assert groups_today(actual, rounding_seed=0) == groups_today(expected, rounding_seed=0)
     for key, theirs in expected["optimizer"]["state"].items():
         ours = actual["optimizer"]["state"][key]
         assert ours["step"] == theirs["step"]
@@ -121,10 +131,13 @@ def test_a_plain_bfloat16_checkpoint_stops_losing_updates(release):
     assert params[0].float().mean().item() == pytest.approx(0.9, abs=0.015)
 
 
-@pytest.mark.parametrize(("name", "mode"), [case(*key) for key in recorded(NEWEST, "pickles")])
-def test_a_pickled_optimizer(name, mode):
-    optimizer = pickle.loads(bytes(recorded(NEWEST, "pickles")[name, mode].tolist()))
-    saved, after = recorded(NEWEST, name)[mode].values()
+@pytest.mark.parametrize(
+    ("release", "name", "mode"),
+    [case(release, *key) for release in WITH_PICKLES for key in recorded(release, "pickles")],
+)
+def test_a_pickled_optimizer(release, name, mode):
+    optimizer = pickle.loads(bytes(recorded(release, "pickles")[name, mode].tolist()))
+    saved, after = recorded(release, name)[mode].values()
     try:
         assert_same_outcome(runs.outcome(optimizer), saved)
         runs.train(optimizer, mode, runs.AFTER)
@@ -158,14 +171,43 @@ def test_a_distributed_checkpoint(one_rank, two_ranks, release, name):  # noqa: 
 @pytest.mark.filterwarnings("ignore:torch.distributed is")
 @pytest.mark.parametrize("distributed", [False, True])
 def test_a_whole_model_under_muon_after_the_upgrade_step(distributed):
-    saved, after = recorded(NEWEST, "bare_muon").values()
+    saved, after = recorded(RELEASES[1], "bare_muon").values()
     model = runs.convolution()
     optimizer = FusedMuon([{"params": model.parameters(), "matrices": "flattened"}], use_muon=True)
     if distributed:
-        runs.load_distributed(model, optimizer, NEWEST / "bare_muon")
+        runs.load_distributed(model, optimizer, RELEASES[1] / "bare_muon")
     else:
         model.load_state_dict(dict(zip(model.state_dict(), saved["weights"], strict=True)))
         optimizer.load_state_dict(saved["optimizer"])
+    assert_same_outcome(runs.outcome(optimizer), saved)
+    runs.train(optimizer, "float32", runs.AFTER)
+    assert_same_run(runs.outcome(optimizer), after, "FusedMuon", "float32")
+
+
+@pytest.mark.parametrize("name", models.NAMES)
+def test_a_run_of_muon_on_a_model_goes_on_with_the_roles_that_it_had(name):
+    weights, saved, after = recorded(RELEASES[2], "muon_on_models")[name].values()
+    model = models.build(name)
+    model.load_state_dict(weights)
+    optimizer = FusedMuon(model, **models.OPTIONS)
+    today = repr(optimizer).partition("Parameters")[2]
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        optimizer.load_state_dict(saved["optimizer"])
+    assert repr(optimizer).partition("Parameters")[2] != today
+    assert_same_outcome(runs.outcome(optimizer), saved)
+    runs.train(optimizer, "float32", runs.AFTER)
+    assert_same_run(runs.outcome(optimizer), after, "FusedMuon", "float32")
+
+
+@pytest.mark.filterwarnings("ignore:torch.distributed is")
+@pytest.mark.parametrize("name", models.DISTRIBUTED)
+def test_so_does_a_distributed_checkpoint_after_the_changelogs_upgrade_step(name):
+    _, saved, after = recorded(RELEASES[2], "muon_on_models")[name].values()
+    model, folder = models.build(name), RELEASES[2] / f"muon_on_{name}"
+    exec(blocks(ROOT / "CHANGELOG.md", "python")[0], recipe := {})
+    optimizer = FusedMuon(recipe["saved_groups"](model, folder), **models.OPTIONS)
+    runs.load_distributed(model, optimizer, folder)
     assert_same_outcome(runs.outcome(optimizer), saved)
     runs.train(optimizer, "float32", runs.AFTER)
     assert_same_run(runs.outcome(optimizer), after, "FusedMuon", "float32")
