@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any
 
 import torch
-from language_model import Corpus, built_in_text, load_model, loss_of, move
+from language_model import Corpus, built_in_text, load_model, loss_of
 
 from torchops_ds.optim import FusedAdam
 
@@ -30,7 +30,7 @@ def train(options: argparse.Namespace, in_backward: bool, store: dict[str, Any])
     model, encode = load_model(options.model)
     corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
     pretrained, device = model.state_dict(), torch.accelerator.current_accelerator()
-    move(model.bfloat16(), device)
+    model.to(device, torch.bfloat16)
     lr = 2e-3 if options.model == "tiny" else 1e-4
     precision: dict[str, Any] = {"state_dtype": torch.int8, "extra_weight_bits": 8}
     with FusedAdam(model.parameters(), lr, **precision, **store) as optimizer:

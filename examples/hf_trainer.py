@@ -16,7 +16,7 @@ from typing import Any
 
 import torch
 import transformers
-from language_model import Corpus, built_in_text, load_model, move
+from language_model import Corpus, built_in_text, load_model
 
 from torchops_ds.integrations import use_in_trainer
 from torchops_ds.optim import FusedAdamW
@@ -46,15 +46,14 @@ def make_trainer(options: argparse.Namespace, dtype: torch.dtype) -> tuple[Any, 
     )
     corpus = Corpus(encode(built_in_text()), torch.device("cpu"))
     rows = [{"input_ids": row, "labels": row} for row in corpus.training_rows[:, :-1]]
-    move(model.to(dtype), arguments.device)
-    return transformers.Trainer(model, arguments, train_dataset=rows), corpus
+    return transformers.Trainer(model.to(dtype), arguments, train_dataset=rows), corpus
 
 
 def report(name: str, trainer: Any, corpus: Corpus, resume: str | None = None) -> None:
     torch.accelerator.reset_peak_memory_stats()
     trainer.train(resume_from_checkpoint=resume)
     peak, count = torch.accelerator.max_memory_allocated(), trainer.model.num_parameters()
-    loss = corpus.held_out_loss(move(trainer.model, "cpu").float().eval())
+    loss = corpus.held_out_loss(trainer.model.cpu().float().eval())
     print(
         f"{name}: held-out loss {loss:.4f}; peak on {trainer.args.device.type} "
         f"{peak / 2**20:.1f} MiB, {peak / count:.2f} bytes a parameter with the activations"

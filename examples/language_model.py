@@ -35,13 +35,6 @@ def load_model(name: str) -> tuple[torch.nn.Module, Encoder]:
     return model, lambda text: tokenizer(text)["input_ids"]
 
 
-def move(model: torch.nn.Module, device: torch.device | str | None) -> torch.nn.Module:
-    """`model.to(device)` would untie weights on a device that is not built into torch."""
-    for param in model.parameters():
-        torch.utils.swap_tensors(param, torch.nn.Parameter(param.detach().to(device)))
-    return model.to(device)
-
-
 class Widened(torch.nn.Module):
     def forward(self, weight: torch.Tensor) -> torch.Tensor:
         return weight.float()

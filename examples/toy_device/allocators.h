@@ -3,7 +3,9 @@
 
 #include <c10/core/CachingDeviceAllocator.h>
 #include <c10/core/impl/alloc_cpu.h>
+#include <c10/util/llvmMathExtras.h>
 
+#include <atomic>
 #include <cstring>
 #include <map>
 #include <mutex>
@@ -12,7 +14,19 @@
 
 namespace toy {
 
-inline const c10::Device kDevice(c10::DeviceType::PrivateUse1, 0);
+constexpr auto kType = c10::DeviceType::PrivateUse1;
+constexpr c10::DeviceIndex kDevices = 2;
+
+// As with CUDA, each thread starts on the first device.
+inline thread_local c10::DeviceIndex current_device = 0;
+
+// A real device spends memory on a context once a thread has chosen it or allocated on it.
+inline std::atomic<bool> has_context[kDevices];
+
+inline c10::DeviceIndex index_of(c10::DeviceIndex index) {
+  TORCH_CHECK(index < kDevices, "there is no device toy:", int{index});
+  return index < 0 ? current_device : index;
+}
 
 // The blocks that an allocator has out.
 class Ledger {
@@ -57,33 +71,38 @@ class Ledger {
 };
 
 // Never destroyed, as tensors may outlast any static.
-inline Ledger& device_ledger = *new Ledger;
+inline Ledger* const device_ledgers = new Ledger[kDevices];
 inline Ledger& pinned_ledger = *new Ledger;
 
 // It answers torch.accelerator.max_memory_allocated() and its relatives.
 struct DeviceAllocator final : c10::DeviceAllocator {
   c10::DataPtr allocate(size_t size) override {
-    void* memory = device_ledger.allocate(size);
-    return {device_address(memory), memory, [](void* p) { device_ledger.free(p); }, kDevice};
+    has_context[current_device] = true;
+    void* memory = device_ledgers[current_device].allocate(size);
+    const auto free = [](void* p) { device_ledgers[device_ledgers[1].holds(p)].free(p); };
+    return {device_address(memory), memory, free, {kType, current_device}};
   }
   void copy_data(void* to, const void* from, size_t size) const override {
     std::memcpy(memory_at(to), memory_at(from), size);
   }
-  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex) override {
+  c10::CachingDeviceAllocator::DeviceStats getDeviceStats(c10::DeviceIndex index) override {
     c10::CachingDeviceAllocator::DeviceStats stats;
-    stats.allocated_bytes[0] = device_ledger.bytes();
+    stats.allocated_bytes[0] = device_ledgers[index_of(index)].bytes();
     return stats;
   }
-  void resetPeakStats(c10::DeviceIndex) override { device_ledger.reset_peak(); }
+  void resetPeakStats(c10::DeviceIndex index) override {
+    device_ledgers[index_of(index)].reset_peak();
+  }
   void resetAccumulatedStats(c10::DeviceIndex) override {}
   bool initialized() override { return true; }
   void emptyCache(c10::MempoolId_t) override {}
   void recordStream(const c10::DataPtr&, c10::Stream) override {}
 };
 
+// Like torch's own, it rounds each block up to a power of two.
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    void* memory = pinned_ledger.allocate(size);
+    void* memory = pinned_ledger.allocate(c10::llvm::PowerOf2Ceil(size));
     return {memory, memory, [](void* p) { pinned_ledger.free(p); }, c10::DeviceType::CPU};
   }
   void copy_data(void* to, const void* from, size_t size) const override {

@@ -77,45 +77,69 @@ class Streams {
   };
 
   std::recursive_mutex mutex_;
-  std::deque<Queue> queues_{1};
+  std::deque<Queue> queues_{kDevices};  // each device has a default stream
 };
 
 inline Streams& streams = *new Streams;
-inline thread_local c10::StreamId current_stream = 0;
+inline thread_local c10::StreamId current_streams[kDevices] = {};
 
-// One device.
+// Torch calls each device's default stream 0.
+inline c10::StreamId queue_of(c10::Stream stream) {
+  return stream.id() ? stream.id() : index_of(stream.device_index());
+}
+
+inline c10::Stream current_stream(c10::Device device) {
+  const c10::DeviceIndex index = index_of(device.index());
+  return c10::Stream(c10::Stream::UNSAFE, {kType, index}, current_streams[index]);
+}
+
 struct Guard final : c10::impl::DeviceGuardImplInterface {
-  static c10::Stream numbered(c10::StreamId id) {
-    return c10::Stream(c10::Stream::UNSAFE, kDevice, id);
+  static c10::Stream numbered(c10::Device device, c10::StreamId id) {
+    return c10::Stream(c10::Stream::UNSAFE, {kType, index_of(device.index())}, id);
   }
   static Streams::Mark mark_of(void* event) { return *static_cast<Streams::Mark*>(event); }
 
-  c10::DeviceType type() const override { return kDevice.type(); }
-  c10::DeviceIndex deviceCount() const noexcept override { return 1; }
-  c10::Device getDevice() const override { return kDevice; }
-  c10::Device exchangeDevice(c10::Device) const override { return kDevice; }
-  void setDevice(c10::Device) const override {}
-  void uncheckedSetDevice(c10::Device) const noexcept override {}
+  c10::DeviceType type() const override { return kType; }
+  c10::DeviceIndex deviceCount() const noexcept override { return kDevices; }
+  c10::Device getDevice() const override { return {kType, current_device}; }
+  c10::Device exchangeDevice(c10::Device device) const override {
+    const c10::Device old = getDevice();
+    setDevice(device);
+    return old;
+  }
+  void setDevice(c10::Device device) const override {
+    has_context[current_device = index_of(device.index())] = true;
+  }
+  // A guard ends with this, which makes no context on CUDA either.
+  void uncheckedSetDevice(c10::Device device) const noexcept override {
+    current_device = device.index();
+  }
   void synchronizeDevice(c10::DeviceIndex) const override { streams.finish_all(); }
 
-  c10::Stream getStream(c10::Device) const override { return numbered(current_stream); }
-  c10::Stream getDefaultStream(c10::Device) const override { return numbered(0); }
-  c10::Stream getNewStream(c10::Device, int) const override { return numbered(streams.add()); }
-  c10::Stream exchangeStream(c10::Stream stream) const override {
-    return numbered(std::exchange(current_stream, stream.id()));
+  c10::Stream getStream(c10::Device device) const override { return current_stream(device); }
+  c10::Stream getDefaultStream(c10::Device device) const override { return numbered(device, 0); }
+  c10::Stream getNewStream(c10::Device device, int) const override {
+    return numbered(device, streams.add());
   }
-  void synchronizeStream(const c10::Stream& stream) const override { streams.finish(stream.id()); }
+  c10::Stream exchangeStream(c10::Stream stream) const override {
+    const c10::Stream old = current_stream(stream.device());
+    current_streams[old.device_index()] = stream.id();
+    return old;
+  }
+  void synchronizeStream(const c10::Stream& stream) const override {
+    streams.finish(queue_of(stream));
+  }
 
   void record(void** event, const c10::Stream& stream, c10::DeviceIndex index,
               c10::EventFlag) const override {
     destroyEvent(*event, index);
-    *event = new Streams::Mark(streams.end_of(stream.id()));
+    *event = new Streams::Mark(streams.end_of(queue_of(stream)));
   }
   void destroyEvent(void* event, c10::DeviceIndex) const noexcept override {
     delete static_cast<Streams::Mark*>(event);
   }
   void block(void* event, const c10::Stream& stream) const override {
-    if (event) streams.enqueue(stream.id(), [mark = mark_of(event)] { streams.run_to(mark); });
+    if (event) streams.enqueue(queue_of(stream), [mark = mark_of(event)] { streams.run_to(mark); });
   }
   bool queryEvent(void* event) const override {
     return !event || streams.has_reached(mark_of(event));
