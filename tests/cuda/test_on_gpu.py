@@ -12,13 +12,17 @@ from torch._dynamo.utils import counters
 
 from tests.support.kernels import DEVICES, ONLY_DEVICE
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS, Muon, ones, params_of
+from tests.support.training import OPTIMIZERS, ElementwiseAdam, Muon, ones, params_of
 from torchops_ds.optim import FusedAdam
 
 from . import limits
 from .optimizers import everything, with_all_widths
 
 every_optimizer = pytest.mark.parametrize("kind", OPTIMIZERS)
+# A user's rule is many small launches, which no CUDA graph holds and no stream has room to queue.
+every_built_in = pytest.mark.parametrize(
+    "kind", [k for k in OPTIMIZERS if k is not ElementwiseAdam]
+)
 RATES = [0.2, 0.3, 0.05, 0.1, 0.15]
 
 
@@ -90,7 +94,7 @@ def test_the_last_gpu_while_the_first_is_current(gpu, kind):
     assert_same_bits(everything(other), everything(first))
 
 
-@every_optimizer
+@every_built_in
 def test_a_step_waits_its_turn_on_the_current_stream_and_the_host_does_not(gpu, kind):
     def negate_gradients_and_step(optimizer):
         for group in optimizer.param_groups:
@@ -109,6 +113,16 @@ def test_a_step_waits_its_turn_on_the_current_stream_and_the_host_does_not(gpu, 
         assert not slept.query()
     torch.cuda.synchronize()
     assert_same_bits(everything(actual), everything(expected))
+
+
+def test_nor_does_it_wait_in_a_users_rule(gpu):
+    optimizer, _ = twins(ElementwiseAdam, gpu)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        optimizer.step()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert {state["step"].item() for state in optimizer.state.values()} == {2}
 
 
 @every_optimizer
@@ -146,7 +160,7 @@ def test_offloaded_gradients_wait_for_a_backward_pass_that_is_late(gpu_or_rehear
         assert [param.grad.cpu().unique().tolist() for param in params] == [[7]] * 3
 
 
-@every_optimizer
+@every_built_in
 def test_a_cuda_graph_replays_with_a_changed_lr_and_flag(gpu, kind):
     lr, found_inf = torch.tensor(0.1, device=gpu), torch.tensor(0.0, device=gpu)
     eager, captured = twins(kind, gpu, lr=lr)
@@ -185,7 +199,7 @@ def test_a_cuda_graph_of_a_long_list_reads_noop_flag(gpu):
     assert memory[1].unique().tolist() == [-0.5]
 
 
-@every_optimizer
+@every_built_in
 @pytest.mark.parametrize("lr_as", ["device tensor", "host tensor", "number"])
 def test_reduce_overhead(gpu_or_rehearsal, kind, lr_as, fresh_compiler):
     tensor_lr, where = lr_as != "number", "cpu" if lr_as == "host tensor" else gpu_or_rehearsal
@@ -255,6 +269,8 @@ def test_running_out_of_memory_is_torchs_error_and_changes_nothing(gpu, kind):
     optimizer = with_all_widths(kind, gpu, one_group=True)
     optimizer.step()
     before = everything(optimizer)
+    # With one pass, our kernel is the first to ask for memory. Otherwise torch's own op may be.
+    words = r"CUDA out of memory\." + (" torchops" if kind is FusedAdam else "")
     # A new stream has no cached block, and the limit allows none.
     torch.cuda.synchronize()
     torch.cuda.empty_cache()
@@ -263,7 +279,7 @@ def test_running_out_of_memory_is_torchs_error_and_changes_nothing(gpu, kind):
         with torch.cuda.stream(torch.cuda.Stream()):
             for max_grad_norm in (1.0, 0.0):
                 optimizer.param_groups[0]["max_grad_norm"] = max_grad_norm
-                with pytest.raises(torch.OutOfMemoryError, match=r"CUDA out of memory\. torchops"):
+                with pytest.raises(torch.OutOfMemoryError, match=words):
                     optimizer.step()
     finally:
         torch.cuda.set_per_process_memory_fraction(1.0)

@@ -1,8 +1,10 @@
-"""Runs commands side by side, each into a log, until they end or their time is up."""
+"""Runs commands side by side, until they end or their time is up."""
 
+import contextlib
 import os
 import signal
 import subprocess
+import tempfile
 import time
 from typing import NamedTuple
 
@@ -15,31 +17,40 @@ class Outcome(NamedTuple):
         return self.output.strip().rpartition("\n")[2]
 
 
-def run_together(commands, folder, seconds, **env):
-    """`commands` maps the name of a log to its command. Yields each name and Outcome as it ends."""
-    deadline = time.monotonic() + seconds
-    logs = {name: folder / f"{name}.log" for name in commands}
-    running = {}
-    try:
+def _end(process):
+    """Python first prints where each of its threads is, as it has PYTHONFAULTHANDLER."""
+    if process.poll() is None:
+        process.send_signal(signal.SIGABRT)
+        with contextlib.suppress(subprocess.TimeoutExpired):
+            process.wait(2)
+    with contextlib.suppress(ProcessLookupError):
+        os.killpg(process.pid, signal.SIGKILL)
+    process.wait()
+
+
+def run_together(commands, deadline, **env):
+    """`commands` maps names to commands. Yields each name and Outcome as it ends."""
+    env = {**os.environ, "PYTHONUNBUFFERED": "1", "PYTHONFAULTHANDLER": "1", **env}
+    with contextlib.ExitStack() as stack:
+        running, logs = {}, {}
         for name, command in commands.items():
-            with logs[name].open("w") as log:
-                running[name] = subprocess.Popen(
-                    list(map(str, command)),
-                    stdin=subprocess.DEVNULL,
-                    stdout=log,
-                    stderr=subprocess.STDOUT,
-                    env={**os.environ, "PYTHONUNBUFFERED": "1", **env},
-                    start_new_session=True,  # so that its children can be ended with it
-                )
-        while running and time.monotonic() < deadline:
+            logs[name] = stack.enter_context(tempfile.TemporaryFile("a+", errors="replace"))
+            running[name] = subprocess.Popen(
+                list(map(str, command)),
+                stdin=subprocess.DEVNULL,
+                stdout=logs[name],
+                stderr=subprocess.STDOUT,
+                env=env,
+                start_new_session=True,  # so that its children can be ended with it
+            )
+            stack.callback(lambda name=name: name in running and _end(running[name]))
+        while running:
             time.sleep(0.1)
-            for name in [name for name, process in running.items() if process.poll() is not None]:
-                status = running.pop(name).returncode
-                yield name, Outcome(status, logs[name].read_text(errors="replace"))
-    finally:
-        for process in running.values():
-            if process.poll() is None:
-                os.killpg(process.pid, signal.SIGKILL)
-                process.wait()
-    for name in running:
-        yield name, Outcome(None, logs[name].read_text(errors="replace"))
+            is_late = time.monotonic() > deadline
+            for name in [
+                name for name, each in running.items() if is_late or each.poll() is not None
+            ]:
+                status = running[name].poll()
+                _end(running.pop(name))
+                logs[name].seek(0)
+                yield name, Outcome(status, logs[name].read())

@@ -11,9 +11,11 @@ import pytest
 
 # Tests that need one of these, where it is missing, are left out and named.
 OPTIONAL = ["accelerate", "deepspeed", "expecttest", "hypothesis", "matplotlib", "transformers"]
-OPTIONAL += ["lightning", "omegaconf", "optimi", "peft", "timm"]
+OPTIONAL += ["lightning", "omegaconf", "optimi", "peft", "timm", "bitsandbytes", "torchao"]
 MISSING = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
 LEFT_OUT = "left out for want of"
+FAILURES = "TORCHOPS_DS_TEST_FAILURES"
+"""A variable that names a file. Pytest itself prints no traceback before its last test has run."""
 
 
 def pytest_configure():
@@ -40,6 +42,8 @@ def pytest_collection_modifyitems(config, items):
 
     device = os.environ["TORCHOPS_DS_TEST_DEVICE"]
     first, count = map(int, config.getoption("share").split("/"))
+    # Those that compile are slow, and those written for a GPU have the most to say.
+    items.sort(key=lambda x: ("fresh_compiler" in x.fixturenames, "test_on_gpu" not in x.nodeid))
     items[:] = list(filter(runs_on_the_device, items))[first::count]
 
 
@@ -51,6 +55,9 @@ def _judge(report):
     elif report.skipped and not hasattr(report, "wasxfail"):
         report.outcome = "failed"
         report.longrepr = f"a skip is a failure here: {report.longrepr[2]}"
+    if report.failed and FAILURES in os.environ:
+        with open(os.environ[FAILURES], "a") as failures:
+            failures.write(f"===== {report.nodeid}\n{report.longreprtext}\n")
     return report
 
 
