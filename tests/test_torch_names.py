@@ -3,12 +3,21 @@
 import importlib
 import types
 import warnings
+import weakref
 
 import pytest
 import torch
 from torch.fx.experimental.proxy_tensor import make_fx
 
-from torchops_ds._torch import autograd, callers, compiler, dispatcher, optimizers, tensors
+from torchops_ds._torch import (
+    autograd,
+    callers,
+    compiler,
+    dispatcher,
+    optimizers,
+    references,
+    tensors,
+)
 
 
 def test_schemas():
@@ -180,6 +189,28 @@ def test_what_the_nodes_of_a_graph_have_saved():
     assert autograd.sparse_lookups(nodes) == nodes[:1]
     assert autograd.saved_factors(nodes) == [factor]
     assert [*map(autograd.function_of, nodes)] == [None, None, Custom]
+
+
+def test_within_a_hook_a_parameter_has_no_native_owner_but_its_node():
+    param, seen, views = torch.ones(2, requires_grad=True), [], []
+    autograd.register_post_accumulate_hook(param, lambda _: seen.append(autograd.is_accumulating()))
+    autograd.register_post_accumulate_hook(
+        param, lambda p: seen.append(references.has_native_owner(p)), first=True
+    )
+    for _ in range(2):
+        param.sum().backward()
+        views.append(param.detach().requires_grad_().mul(param))
+    assert seen == [False, True, True, True] and not autograd.is_accumulating()
+    assert not references.has_aliases(tensor := torch.ones(2))
+    assert references.has_aliases(tensor[1:])
+
+
+def test_a_swap_ends_a_tensors_attributes():
+    param = torch.nn.Parameter(torch.ones(1))
+    attributes = weakref.ref(references.attributes_of(param))
+    assert attributes() is vars(param)
+    torch.utils.swap_tensors(param, torch.nn.Parameter(torch.ones(2)))
+    assert attributes() is None
 
 
 def test_a_callers_loss_scale_is_found_in_a_variable_or_an_attribute():

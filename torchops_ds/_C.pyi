@@ -58,6 +58,13 @@ class Gatherer:
         with its number, that of its first parameter, and some indices, all in rising order.
         """
 
+class CountMarks:
+    def renew(self, state: Any, compare_versions: bool, /) -> list[tuple[int, Any, float, int]]:
+        """Note each step count, and list the last notes of those that may have been set back.
+
+        A note has the parameter's id, the count, its value or else NaN, and its version.
+        """
+
 class Computed:
     value: Any
 

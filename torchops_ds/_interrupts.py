@@ -11,7 +11,9 @@ from types import FrameType
 def deferred_interrupt() -> Iterator[None]:
     """The first Ctrl-C takes effect when the block ends, and a second one at once."""
     handler = signal.getsignal(signal.SIGINT)
-    if threading.current_thread() is not threading.main_thread() or not callable(handler):
+    is_deferred = getattr(handler, "__module__", None) == __name__  # by an outer block
+    is_main = threading.current_thread() is threading.main_thread()
+    if is_deferred or not (is_main and callable(handler)):
         yield
         return
     waiting: list[tuple[int, FrameType | None]] = []

@@ -6,8 +6,13 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+import torch.distributed as dist
 
 from ._torch.tensors import dtensor_like, shard_of
+
+
+def is_distributed() -> bool:
+    return dist.is_available() and dist.is_initialized()
 
 
 def is_sharded(param: torch.Tensor) -> bool:

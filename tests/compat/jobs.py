@@ -43,6 +43,8 @@ def configuration(job, folder):
         "offload_adam": ("Adam", OFFLOAD),
         "offload_lion": ("Lion", OFFLOAD),
         "offload_stage3": ("Adam", {**OFFLOAD, "stage": 3}),
+        "ours_stage1": ("Adam", {"stage": 1}),
+        "ours_stage2": ("Adam", {"stage": 2}),
         "nvme": ("Adam", on_nvme(folder)),
         "zenflow": ("Adam", zenflow()),
         "zenflow_warm_up": ("Adam", zenflow(full_warm_up_rounds=2)),
@@ -108,8 +110,14 @@ def train(job, folder, checkpoint=None):
 
     rank, ranks = torch.distributed.get_rank(), torch.distributed.get_world_size()
     model = new_model(seed=1 if checkpoint else 0)
+    config, optimizer = configuration(job, folder), None
+    if job.startswith("ours"):
+        from torchops_ds.optim import FusedAdam
+
+        options = {"cpu_offload": True, "offload_gradients": True}
+        optimizer = FusedAdam(model.parameters(), **config.pop("optimizer")["params"], **options)
     engine, *_ = deepspeed.initialize(
-        model=model, model_parameters=model.parameters(), config=configuration(job, folder)
+        model=model, optimizer=optimizer, model_parameters=model.parameters(), config=config
     )
     if checkpoint:
         engine.load_checkpoint(str(checkpoint))

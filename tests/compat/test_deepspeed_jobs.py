@@ -72,6 +72,13 @@ def test_offload_on_two_ranks(tmp_path):
 
 
 @pytest.mark.slow
+def test_our_class_with_offloaded_gradients_under_zero_on_two_ranks(tmp_path):
+    reports = run_jobs(tmp_path, "ours_stage1", "ours_stage2", "unfused_adam", ranks=2)
+    for job in ("ours_stage1", "ours_stage2"):
+        assert_losses(reports[job], reports["unfused_adam"])
+
+
+@pytest.mark.slow
 def test_against_deepspeed_on_its_own_ops(tmp_path):
     """Needs a compiler and libaio. On the CPU, DeepSpeed 0.19.8 has no fused Lion or LAMB."""
     saving = ["nvme", "adam", "offload_adam"]

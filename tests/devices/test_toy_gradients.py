@@ -5,7 +5,8 @@ from unittest import mock
 import pytest
 import torch
 
-from tests.support import loops
+from tests.optim import test_random_bits, test_stand_ins
+from tests.support import loops, stand_ins
 from tests.support.steps import assert_same_bits
 from tests.support.training import OPTIMIZERS, SEVEN_BYTES
 from torchops_ds._gradients import mover
@@ -18,9 +19,9 @@ from .test_toy_training import float64_if
 OFFLOAD = {"cpu_offload": True, "offload_gradients": True, "buffer_bytes": 64 << 10}
 
 
-def like_torch(between, scaling=False, **options):
+def like_torch(between, scaling=False, reentrant=None, **options):
     def run(device, kind, **options):
-        model = loops.Model().to(device)
+        model = loops.Model(reentrant).to(device)
         optimizer = kind(model.parameters(), lr=0.01, eps=1e-4, **options)
         return loops.train(
             model, optimizer, between, torch.amp.GradScaler(device) if scaling else None
@@ -40,6 +41,75 @@ def test_an_unchanged_loop_gives_torchs_weights(toy, between):
 @pytest.mark.parametrize("fused", [True, False])
 def test_with_a_grad_scaler(toy, fused):
     toy.run(like_torch, "clip_grad_norm_", True, fused=fused)
+
+
+@pytest.mark.parametrize("reentrant", [True, False])
+def test_with_checkpointing(toy, reentrant):
+    toy.run(like_torch, "clip_grad_norm_", reentrant=reentrant)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("kind", ["offloaded", "used"])
+def test_every_method_of_a_stand_in(toy, kind):
+    assert toy.run(stand_ins.faults_of_every_method, kind, "toy")[0] == []
+
+
+@pytest.mark.parametrize("kind", ["offloaded", "used"])
+@pytest.mark.parametrize("swaps", [False, True])
+@pytest.mark.parametrize("conversion", ["float", "cpu"])
+def test_a_model_with_stand_ins_is_moved_and_cast(toy, kind, conversion, swaps):
+    run = test_stand_ins.converted_after_a_step
+    assert_same_bits(*(toy.run(run, each, "toy", conversion, swaps) for each in (kind, "plain")))
+
+
+def test_an_assignment_to_data(toy):
+    toy.run(test_stand_ins.test_an_assignment_to_data_reaches_the_step, "toy")
+
+
+def moves_after(setback):
+    return test_random_bits.moves(test_random_bits.SETBACKS[setback], "toy")
+
+
+@pytest.mark.parametrize("setback", test_random_bits.SETBACKS)
+def test_counts_that_go_back_on_the_device(toy, setback):
+    test_random_bits.assert_binomial(toy.run(moves_after, setback))
+
+
+def peaks_of_two_passes():
+    """In gradients of the one large parameter."""
+    layer = torch.nn.Linear(1024, 1024, bias=False).to("toy")
+    peaks = []
+    with FusedSGD(layer.parameters(), **{**OFFLOAD, "buffer_bytes": MIB}), late_copies():
+        for _ in range(2):
+            torch.accelerator.reset_peak_memory_stats()
+            before = torch.accelerator.memory_allocated()
+            layer(torch.ones(1, 1024).to("toy")).sum().backward()
+            assert layer.weight.grad[0, 0].item() == len(peaks) + 1
+            peaks.append(round((torch.accelerator.max_memory_allocated() - before) / (4 * MIB)))
+    return peaks
+
+
+def test_a_second_pass_makes_no_second_copy_of_a_gradient(toy):
+    assert toy.run(peaks_of_two_passes) == [1, 1]
+
+
+def with_a_workspace_for_its_gradient():
+    workspace = torch.zeros(4).to("toy")
+
+    class Reusing(torch.autograd.Function):
+        forward = staticmethod(lambda ctx, x: x.clone())
+        backward = staticmethod(lambda ctx, grad: workspace.copy_(grad))
+
+    param = torch.nn.Parameter(torch.zeros(4).to("toy"))
+    with FusedSGD([param], **OFFLOAD), late_copies():
+        for factor in (1, 2, 4):
+            (Reusing.apply(param) * factor).sum().backward()
+        workspace.zero_()
+        return param.grad.tolist()
+
+
+def test_a_gradient_that_its_maker_writes_to_again_is_copied(toy):
+    assert toy.run(with_a_workspace_for_its_gradient) == [7] * 4
 
 
 def late(values):

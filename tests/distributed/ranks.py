@@ -1,7 +1,8 @@
-"""Processes that form a gloo group on loopback and then run any number of test functions."""
+"""Processes that form a group on loopback and then run any number of test functions."""
 
 import contextlib
 import datetime
+import importlib
 import os
 import tempfile
 from concurrent.futures import as_completed
@@ -14,17 +15,20 @@ from tests.support.worker import TIMEOUT_SECONDS, Worker
 LOOPBACK = {"MASTER_ADDR": "127.0.0.1", "GLOO_SOCKET_IFNAME": "lo", "CUDA_VISIBLE_DEVICES": ""}
 
 
-def _join(rank, size, folder):
+def _join(rank, size, folder, backend):
     os.environ.update(LOOPBACK)
     torch.set_num_threads(1)
+    if backend == "toyccl":
+        importlib.import_module("examples.toy_device")
+        torch.accelerator.set_device_index(rank)
     store = dist.FileStore(os.path.join(folder, "store"), size)
     timeout = datetime.timedelta(seconds=TIMEOUT_SECONDS)
-    dist.init_process_group("gloo", store=store, rank=rank, world_size=size, timeout=timeout)
+    dist.init_process_group(backend, store=store, rank=rank, world_size=size, timeout=timeout)
 
 
 class Ranks:
-    def __init__(self, size):
-        self.size = size
+    def __init__(self, size, backend="gloo"):
+        self.size, self._backend = size, backend
         self._workers = []
         self._resources = contextlib.ExitStack()
 
@@ -42,7 +46,9 @@ class Ranks:
         folder = self._resources.enter_context(tempfile.TemporaryDirectory())
         self._workers = [self._resources.enter_context(Worker()) for _ in range(self.size)]
         ranks = enumerate(self._workers)
-        self._finish([worker.start(_join, rank, self.size, folder) for rank, worker in ranks])
+        self._finish(
+            [each.start(_join, rank, self.size, folder, self._backend) for rank, each in ranks]
+        )
 
     def _finish(self, futures):
         try:

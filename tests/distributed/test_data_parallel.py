@@ -1,5 +1,7 @@
 """Whole training runs under torch's engines equal the run of one process."""
 
+import time
+
 import pytest
 import torch
 import torch.distributed as dist
@@ -8,7 +10,7 @@ from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, 
 from torch.nn.parallel import DistributedDataParallel
 
 from tests.support.training import OPTIMIZERS, each_optimizer_in_time
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedMuon
+from torchops_ds.optim import FusedAdam, FusedLamb, FusedMuon, FusedSGD
 
 from . import training
 from .training import assert_ranks_match, make_model, make_optimizer, shard, train
@@ -180,3 +182,28 @@ def scaled(kind, unscale):
 @pytest.mark.parametrize("unscale", [False, True])
 def test_grad_scaler_under_fsdp2(two_ranks, kind, unscale):
     assert_ranks_match(two_ranks.run(scaled, kind, unscale), alone(kind), rtol=1e-4)
+
+
+def with_an_all_reduce_in_flight(hook_is_older):
+    param, works = torch.nn.Parameter(torch.zeros(4)), []
+
+    def add_the_hook():
+        param.register_post_accumulate_grad_hook(
+            lambda p: works.append(torch.distributed.all_reduce(p.grad, async_op=True))
+        )
+
+    if hook_is_older:
+        add_the_hook()
+    optimizer = FusedSGD([param], lr=1, cpu_offload=True, offload_gradients=True)
+    if not hook_is_older:
+        add_the_hook()
+    time.sleep(0.2 * torch.distributed.get_rank())  # so that the first rank's cannot have ended
+    (param * (1 + torch.distributed.get_rank())).sum().backward()
+    works[0].wait()
+    optimizer.step()
+    return param.tolist()
+
+
+@pytest.mark.parametrize("hook_is_older", [True, False])
+def test_an_offloaded_gradient_that_a_hook_reduces(two_ranks, hook_is_older):
+    assert two_ranks.run(with_an_all_reduce_in_flight, hook_is_older) == [[-3] * 4] * 2

@@ -3,6 +3,7 @@
 import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
+from torch.distributed.tensor.debug import CommDebugMode
 
 from torchops_ds.optim import FusedAdafactor
 
@@ -44,3 +45,20 @@ def test_uneven_and_empty_shards(two_ranks, placement, options):
 def test_a_mesh_of_two_dimensions(four_ranks, first):
     results = four_ranks.run(stepped, [first, Shard(0)], {"outer": 2, "inner": 2})
     training.assert_ranks_match(results, stepped())
+
+
+def all_reduces_of_a_step(max_grad_norm):
+    def ones(shape):
+        return distribute_tensor(torch.ones(shape), training.mesh(world=2), [Shard(0)])
+
+    params = [torch.nn.Parameter(ones(shape)) for shape in SHAPES]
+    for param in params:
+        param.grad = ones(param.shape)
+    optimizer = FusedAdafactor([{"params": [p]} for p in params], max_grad_norm=max_grad_norm)
+    with CommDebugMode() as mode:
+        optimizer.step()
+    return mode.get_total_counts()
+
+
+def test_the_all_reduces_that_the_docs_count(two_ranks):
+    assert [two_ranks.run(all_reduces_of_a_step, limit)[0] for limit in (0, 1)] == [4, 5]

@@ -220,12 +220,10 @@ def test_limits_of_the_cpu_kernels():
         return torch.ones([2] * 17).permute(*reversed(range(17)))
 
     dense = to(lambda: torch.ones([2] * 17))
-    counted = {"steps": last(lambda x: x + 2**24), "rounding_keys": to([0, 1, 2])}
     deep = {"param": dense, "grad": tangled, "exp_avg": dense, "exp_avg_sq": dense}
     messages = lines(
         refusal("fused_adam_", {"params": last(freed)}, torch.float32),
         refusal("fused_adam_", {"steps": last(lambda x: x - 1)}, torch.float32),
-        refusal("fused_adam_", counted, torch.bfloat16),
         refusal("adam_update", deep, torch.float32),
     )
     assert_expected_inline(
@@ -233,7 +231,6 @@ def test_limits_of_the_cpu_kernels():
         """\
 fused_adam_: params[2]: expected a storage of 16 bytes, got 0
 fused_adam_: steps[2]: expected a finite number >= 0, got -1
-fused_adam_: steps[2]: expected fewer than 16777216 steps with stochastic rounding, got 16777216
 adam_update: param: expected at most 16 dimensions in a non-contiguous layout, got shape [2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2, 2]""",
     )
 

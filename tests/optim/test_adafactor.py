@@ -140,3 +140,18 @@ def test_every_instruction_set_thread_count_and_layout_gives_the_same_bits():
     for kernel in INSTRUCTION_SETS:
         assert_same_bits(run(kernel, 3), expected)
     assert_same_bits(run(INSTRUCTION_SETS[0], 2, transposed=True), expected)
+
+
+@pytest.mark.parametrize(
+    "options", [{"scale_parameter": False}, {"relative_step": False}, {"beta1": 0.9}], ids=str
+)
+def test_torchs_class_fails_on_a_run_that_it_would_continue_with_other_steps(options):
+    param = torch.ones(3, 4)
+    param.grad = torch.ones_like(param)
+    ours, theirs = FusedAdafactor([param], **options), torch.optim.Adafactor([param])
+    ours.step()
+    theirs.load_state_dict(ours.state_dict())
+    with pytest.raises(ValueError, match="unpack"):
+        theirs.step()
+    ours.load_state_dict(ours.state_dict())
+    assert ours.param_groups[0]["eps"] == (None, 1e-3)

@@ -2,6 +2,7 @@
 
 import contextlib
 import itertools
+import signal
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -12,6 +13,7 @@ import torchops_ds
 from tests.support.process import run_python
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
+    OPTIMIZERS,
     build,
     each_optimizer,
     ones,
@@ -219,3 +221,33 @@ forked.set()
 print(os.waitstatus_to_exitcode(os.wait()[1]))
 """
     assert run_python("-c", program, timeout=60).stdout == "5\n"
+
+
+@pytest.mark.parametrize("dtype", [torch.complex64, torch.float8_e4m3fn])
+def test_a_parameter_of_another_dtype_is_refused_by_name(any_class, dtype):
+    param = torch.ones(2, 2).to(dtype)
+    param.grad = param.clone()
+    with pytest.raises(ValueError, match=r"params\[0\]: expected float32"):
+        any_class([param]).step()
+
+
+@pytest.mark.parametrize("kind", OPTIMIZERS)
+def test_one_ctrl_c_between_two_ops_lets_the_step_end(request, kind):
+    # A background job starts with the signal ignored.
+    before = signal.signal(signal.SIGINT, signal.default_int_handler)
+    request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
+
+    def interrupt_once(frame, event, _):
+        if event == "return" and frame.f_code.co_name in ("call_op", "_step_piece", "_run_packed"):
+            sys.setprofile(None)
+            signal.raise_signal(signal.SIGINT)
+
+    ours, twin = (train(build(kind, "float32", "cpu"), [0]) for _ in range(2))
+    with pytest.raises(KeyboardInterrupt):
+        sys.setprofile(interrupt_once)
+        try:
+            train(ours, [1])
+        finally:
+            sys.setprofile(None)
+    assert ours.state_dict()["state"]
+    assert_same_bits(snapshot(ours), snapshot(train(twin, [1])))

@@ -119,11 +119,96 @@ def test_it_may_work_in_place_and_hand_a_state_on(device):
         (lambda w, g: (w - g if w.dim() > 1 else w, {"m": g}), "change with the shape"),
         (lambda w, g: (w - g.cumsum(0), {"m": g}), "depend on each element alone"),
         (lambda w, g: (w - g / g.abs().max(), {"m": g}), "depend on each element alone"),
+        (lambda w, g: (w, {"m": g.maximum(g.sum() / g.abs().sum() - 99)}), "a call of aten::sum"),
+        (lambda w, g: (w - max(float(g.norm()), 1e9) * g, {"m": g}), "a call of aten::linalg"),
+        (lambda w, g: (w, {"m": g.clamp_(min=g[0] - 99)}), "a call of aten::select"),
     ],
 )
 def test_a_faulty_update_is_refused_when_the_optimizer_is_built(result, message):
     with pytest.raises(ValueError, match=f"Mine: .*{message}"):
         rule(lambda w, g, state, step, lr: result(w, g))(ones("cpu"), lr=0)
+
+
+def test_so_is_a_reduction_at_every_hundredth_step():
+    def update(weight, grad, state, step, lr):
+        return weight - lr * torch.where(step % 100 == 0, grad / grad.norm(), grad), state
+
+    with pytest.raises(ValueError, match="depend on each element alone"):
+        rule(update)(ones("cpu"))
+
+
+def test_stacks_masks_and_checks_are_no_reductions():
+    def update(weight, grad, state, step, lr):
+        assert grad.isfinite().all()
+        largest = torch.stack([grad, state["m"], grad.new_ones(()).expand_as(grad)]).amax(0)
+        weight[grad > 0] -= lr * largest[grad > 0]
+        return weight, {"m": largest}
+
+    rule(update)(params := ones("cpu"), lr=0.5).step()
+    assert params[0].tolist() == [0.5] * 5
+
+
+def lookahead(state):
+    def update(weight, grad, state, step, lr, k):
+        slow, fast = torch.where(step == 1, weight, state["slow"]), weight - lr * grad
+        slow = torch.where(step % k == 0, slow.lerp(fast, 0.5), slow)
+        return torch.where(step % k == 0, slow, fast), {"mean": grad, "slow": slow}
+
+    declared = {"states": {"mean": State(), "slow": state}, "update": staticmethod(update)}
+    return type("Mine", (ElementwiseOptimizer,), {**declared, "hyperparameters": {"lr": 1, "k": 5}})
+
+
+@pytest.mark.parametrize("k", [5, 100])
+@pytest.mark.parametrize(
+    ("dtype", "options"),
+    [(torch.bfloat16, SEVEN_BYTES), (torch.float32, {"state_dtype": torch.bfloat16})],
+)
+def test_a_state_that_holds_weights_must_be_precise(device, dtype, options, k):
+    param = torch.nn.Parameter(torch.randn(300).to(device, dtype))
+    param.grad, start = torch.zeros_like(param), param.detach().clone()
+    with pytest.raises(ValueError, match=r"states\['slow'\]: expected State\(precise=True\)"):
+        lookahead(State())([param], k=k, **options)
+    optimizer = lookahead(State(precise=True))([param], k=k, **options)
+    for _ in range(k + 1):
+        optimizer.step()
+    assert param.equal(start)
+
+
+def test_it_need_not_be_where_it_has_the_weights_dtype_until_the_options_change():
+    optimizer = lookahead(State())(ones("cpu", dtype=torch.bfloat16))
+    optimizer.step()
+    optimizer.param_groups[0]["state_dtype"] = torch.int8
+    with pytest.raises(ValueError, match="precise=True"):
+        optimizer.step()
+
+
+def two_averages(precise):
+    def update(weight, grad, state, step, lr):
+        new = {"slow": state["slow"].lerp(grad, 1e-4), "fast": state["fast"].lerp(grad, 0.1)}
+        return weight - lr * (new["slow"] + new["fast"]), new
+
+    declared = {"states": {"slow": State(precise=precise), "fast": State()}}
+    return type("Mine", (ElementwiseOptimizer,), {**declared, "update": staticmethod(update)})
+
+
+@pytest.mark.parametrize("store", ["memory", "cpu_offload", "swap_dir"])
+def test_a_precise_state_is_float32_beside_codes(device, prepare, tmp_path, store):
+    options = {"memory": {}, "cpu_offload": {store: True}, "swap_dir": {store: tmp_path}}[store]
+    param = torch.nn.Parameter(torch.ones(3, 300, dtype=torch.bfloat16, device=device))
+    expected = torch.zeros(3, 300, dtype=torch.float64)
+    with prepare(two_averages(True)([param], **SEVEN_BYTES, **options)) as optimizer:
+        for seed in range(20):
+            expected.lerp_(train(optimizer, [seed]) and param.grad.cpu().double(), 1e-4)
+        state = optimizer.state_dict()["state"][0]
+        assert state.keys() == {"step", "slow", "fast_codes", "fast_scales", "extra_8_bits"}
+        torch.testing.assert_close(state["slow"].cpu().double(), expected, rtol=0, atol=1e-9)
+
+
+def test_a_checkpoint_from_before_a_state_was_precise_is_converted():
+    old, new = (two_averages(each)(ones("cpu"), state_dtype=torch.int8) for each in (False, True))
+    old.step()
+    new.load_state_dict(old.state_dict())
+    assert new.state[params_of(new)[0]]["slow"].tolist() == pytest.approx([1e-4] * 5, rel=0.13)
 
 
 def test_noise_is_allowed_and_the_trial_leaves_the_generator_alone():

@@ -6,6 +6,7 @@ import re
 import pytest
 import torch
 from torch import nn
+from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 
 from tests.support import experts
 from tests.support.steps import assert_same_bits
@@ -245,3 +246,46 @@ def test_gpt2s_queries_keys_and_values_move_as_three_linear_layers_would():
         param.grad = grad.T.clone()
     FusedMuon(apart, lr=0.1, normuon_beta=0.9).step()
     torch.testing.assert_close(fused, torch.cat(apart).T, rtol=0, atol=1e-5)
+
+
+@pytest.mark.parametrize("options", [{}, {"normuon_beta": 0.9}], ids=str)
+def test_the_experts_of_gpt_oss_move_as_linear_layers_would(options):
+    model = from_transformers("GptOssForCausalLM", num_local_experts=2, head_dim=8)
+    stacks = [
+        model.model.layers[0].mlp.experts.get_parameter(f"{x}_proj") for x in ("gate_up", "down")
+    ]
+    apart = [[nn.Parameter(expert.T.clone()) for expert in stack.detach()] for stack in stacks]
+    train(FusedMuon(model, lr=0.1, **options), [0])
+    for stack, layers in zip(stacks, apart, strict=True):
+        for layer, grad in zip(layers, stack.grad, strict=True):
+            layer.grad = grad.T.clone()
+        FusedMuon(layers, lr=0.1, **options).step()
+        torch.testing.assert_close(stack, torch.stack(layers).mT, rtol=0, atol=1e-5)
+
+
+def test_experts_that_do_not_say_how_they_lie_are_known_by_their_shapes():
+    model = from_transformers("Llama4ForCausalLM", num_local_experts=2, head_dim=8)
+    expected = {f"model.layers.feed_forward.experts.{x}_proj" for x in ("gate_up", "down")}
+    assert named(model, "Muon, stacked_transposed") == expected
+
+
+def test_berts_heads_and_mambas_depthwise_kernels_get_adamw():
+    bert = matrices_under_adamw(from_transformers("BertForPreTraining"))
+    heads = {"cls.seq_relationship.weight", "cls.predictions.transform.dense.weight"}
+    assert {name for name in bert if "embeddings" not in name} == heads
+    mixers = {f"backbone.layers.mixer.{x}_proj.weight" for x in ("in", "x", "dt", "out")}
+    mamba = from_transformers("MambaForCausalLM", time_step_rank=2)
+    assert named(mamba, "Muon") == mixers and not named(mamba, "Muon, flattened")
+
+
+@pytest.mark.filterwarnings("ignore:.*torch.jit")
+@pytest.mark.parametrize("whole", [False, True])
+@pytest.mark.parametrize("wrap", [torch.jit.script, checkpoint_wrapper, torch.compile])
+def test_a_scripted_or_wrapped_model_is_read_like_the_plain_one(wrap, whole):
+    def layers():
+        convolutions = nn.Conv1d(4, 4, 3), nn.Conv1d(4, 4, 3, groups=4)
+        return nn.Embedding(5, 4), *convolutions, nn.Linear(4, 4), nn.Tanh(), nn.Linear(4, 2)
+
+    model = wrap(nn.Sequential(*layers())) if whole else nn.Sequential(*map(wrap, layers()))
+    assert [*choices(model).values()] == [*choices(nn.Sequential(*layers())).values()]
+    assert len(matrices_under_adamw(model)) == 3

@@ -33,6 +33,7 @@ POLAR_EXPRESS = [
     (2.300652, -1.668904, 0.418807),
 ]
 LAYOUTS = {None: (12, 20), "flattened": (12, 2, 5), "stacked": (3, 12, 7), "transposed": (9, 12)}
+LAYOUTS["stacked_transposed"] = (3, 7, 12)
 VARIANTS = {
     "splits": {"row_splits": (6, 2, 4)},
     "polar_express": {"ns_coefficients": "polar_express"},
@@ -72,8 +73,8 @@ def by_the_papers(weight, grads, options, lr, decay):
 
 def matrices_of(tensor, layout, options):
     whole = tensor.detach().cpu().double()
-    whole = whole.T if layout == "transposed" else whole
-    stack = whole if layout == "stacked" else whole.flatten(1)[None]
+    whole = whole.mT if "transposed" in str(layout) else whole
+    stack = whole if "stacked" in str(layout) else whole.flatten(1)[None]
     return [band for matrix in stack for band in matrix.split(options.get("row_splits", 12))]
 
 

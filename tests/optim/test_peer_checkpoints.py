@@ -87,3 +87,17 @@ def test_what_does_not_fit_is_refused(library):
         FusedAdamW(parameters()[::-1]).load_state_dict(saved)
     with pytest.raises(ValueError, match="expected the keys"):
         FusedLion(parameters()).load_state_dict(saved)
+
+
+def test_the_blocks_of_2048_that_bitsandbytes_had_before_0_44():
+    functional = pytest.importorskip("bitsandbytes.functional")
+    saved, expected = torch.load(io.BytesIO(their_run("bitsandbytes")[0])), []
+    for number, values in zip("12", their_run("bitsandbytes")[1][0], strict=True):
+        codes, how = functional.quantize_blockwise(values, blocksize=2048)
+        old = {f"state{number}": codes, f"absmax{number}": how.absmax, f"qmap{number}": how.code}
+        saved["state"][0] = {"step": 5, **(saved["state"][0] if expected else {}), **old}
+        expected.append(functional.dequantize_blockwise(codes, how))
+    optimizer = FusedAdamW(params := parameters())
+    optimizer.load_state_dict(saved)
+    state = optimizer.state[params[0]]
+    torch.testing.assert_close([state["exp_avg"], state["exp_avg_sq"]], expected)

@@ -18,11 +18,6 @@ class Model(nn.Module):
         self.kernel = nn.Parameter(torch.randn(4, 3, 2, 2).to(memory_format=torch.channels_last))
         self.gain, self.never = nn.Parameter(torch.ones(())), nn.Linear(2, 2)
 
-    def to(self, device):
-        super().to(device)
-        self.head.weight = self.embedding.weight  # some devices untie it
-        return self
-
     def forward(self, seed):
         tokens = torch.randint(300, (7,), generator=torch.Generator().manual_seed(seed))
         x = self.embedding(tokens.to(self.gain.device)) * self.kernel.reshape(-1) * self.gain

@@ -15,6 +15,7 @@ from .._rules import options
 from .._rules.rule_sets import RuleSet
 from .._state import precision
 from .._state.buffers import LOW_BITS, buffers_of
+from .._state.codecs import LowBits
 from .._state.entries import STEP, NewArrays, State
 from .._stores.memory import Store
 from .._values import Group
@@ -108,7 +109,7 @@ def restore(
                 for key in buffer.other_keys(wanted):
                     state.pop(key, None)
                 kept = wanted and _is_worth_keeping(store, wanted.arrays[0], saved, now)
-                if wanted:
+                if wanted and not (buffer is LOW_BITS and _awaits_a_seed(wanted, saved)):
                     new.add_buffer(state, member, buffer, saved, kept)
                 keeps_arrays = keeps_arrays or kept
             if keeps_arrays and now.get("step") == saved["step"]:
@@ -117,6 +118,11 @@ def restore(
                 new.add(state, param, STEP, saved["step"])
     new.deliver()
     return restored
+
+
+def _awaits_a_seed(low_bits: LowBits, saved: State) -> bool:
+    """Bits that start at random are drawn by the first step, as they were in the saved run."""
+    return low_bits.draws and saved["step"] == 0 and not LOW_BITS.all_in(saved)
 
 
 def _is_worth_keeping(store: Store, array: Any, saved: State, live: State) -> bool:

@@ -65,7 +65,8 @@ def of_precision(loaded: Group, as_saved: Group, states: States, rules: RuleSet)
     subject = "master weights" if low_bits is MASTER else "extra bits"
     for param, state in states.items():
         keeps_low_bits = low_bits and LOW_BITS.codec_for(loaded, param.dtype)
-        if low_bits and bool(keeps_low_bits) != (low_bits.key in state):
+        had_begun = state["step"] or LOW_BITS.all_in(state)
+        if low_bits and had_begun and bool(keeps_low_bits) != (low_bits.key in state):
             yield Loss(_INCOMPLETE if keeps_low_bits else _NO_PLACE, subject)
         dtype = precision.state_dtype(loaded, param.dtype)
         found = [state[buffer.name].dtype for buffer in rules.buffers if buffer.name in state]

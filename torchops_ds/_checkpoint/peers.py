@@ -3,6 +3,8 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
+
 from .. import _shards
 from .._state.buffers import Buffer
 from .._state.codecs.imported import TableCodes
@@ -34,7 +36,9 @@ def _from_bitsandbytes(state: State, number: str) -> Any:
     values, table, scales = (state.pop(key + number, None) for key in ("state", "qmap", "absmax"))
     if table is None or scales is None:
         return values
-    return TableCodes(values, table, scales, block=256)
+    # Before 0.44 a block had 2,048 elements. With a single scale, either size means the same.
+    is_old = isinstance(values, torch.Tensor) and scales.numel() == -(-values.numel() // 2048)
+    return TableCodes(values, table, scales, block=2048 if is_old else 256)
 
 
 def _from_torchao(value: Any) -> Any:

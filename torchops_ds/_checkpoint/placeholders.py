@@ -75,7 +75,8 @@ def _could_have_been_saved(buffer: Buffer, codec: Codec, group: Group) -> bool:
     if buffer is LOW_BITS:
         bits = group.get("extra_weight_bits") if had_extra_bits(group) else None
         return not group["master_weights"] and (bits is None or codec is EXTRA_BITS.get(bits))
-    theirs = buffer.codecs.get(precision.state_dtype(group, torch.float32))
+    dtype = torch.float32 if buffer.is_wide else precision.state_dtype(group, torch.float32)
+    theirs = buffer.codecs.get(dtype)
     return theirs is not None and theirs.key == codec.key
 
 

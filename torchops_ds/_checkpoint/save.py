@@ -1,14 +1,16 @@
 """Turns what torch's `state_dict` gives into a checkpoint."""
 
-from collections.abc import Sequence
 from typing import Any
+
+import torch
 
 from .. import _shards
 from .._checks import dtype_text
 from .._rules.options import normalized
-from .._state.buffers import Buffer
+from .._rules.rule_sets import RuleSet
 from .._state.on_host import HostState
 from .._torch import callers
+from .._torch.dispatcher import map_tensors
 from .._values import Group
 from .copied_scales import CopiedScales
 from .versions import version_of
@@ -19,9 +21,13 @@ empty dict, on which their step fails, and which a distributed checkpoint does n
 
 
 def make_storable(
-    saved: dict[str, Any], groups: list[Group], buffers: Sequence[Buffer], copies: CopiedScales
+    saved: dict[str, Any], groups: list[Group], rules: RuleSet, copies: CopiedScales, on_host: bool
 ) -> None:
-    saved["param_groups"] = [*map(_storable, saved["param_groups"])]
+    """`groups` have the parameters, and the seeds to save."""
+    saved["param_groups"] = [
+        rules.to_save(_storable({**packed, "rounding_seed": group["rounding_seed"]}))
+        for packed, group in zip(saved["param_groups"], groups, strict=True)
+    ]
     for key, state in saved["state"].items():
         if isinstance(state, HostState):  # torch.load takes plain dicts only
             saved["state"][key] = dict(state)
@@ -32,7 +38,7 @@ def make_storable(
             packed.setdefault("extra_weight_bits", 0)
         for key, param in zip(packed["params"], group["params"], strict=True):
             state = saved["state"].get(key, {})
-            found = {buffer.name: buffer.found_in(state) for buffer in buffers}
+            found = {buffer.name: buffer.found_in(state) for buffer in rules.buffers}
             encoded = {name: codec for name, codec in found.items() if codec and codec.key != name}
             if not encoded:
                 continue
@@ -41,6 +47,17 @@ def make_storable(
                 state.update(copies.make(param, state, encoded.values()))
             if OPTIONAL_IN_TORCH in encoded:
                 state[OPTIONAL_IN_TORCH] = {}
+    if is_a_template and on_host:
+        saved["state"] = {key: _on_the_host(state) for key, state in saved["state"].items()}
+
+
+def _on_the_host(state: Any) -> Any:
+    """Torch wants a template on one device, and a file store has its small arrays on another."""
+    return map_tensors(
+        torch.Tensor,
+        lambda x: x if x.is_cpu else _shards.spread_like(x, _shards.local(x).cpu()),
+        state,
+    )
 
 
 def _storable(group: Group) -> Group:

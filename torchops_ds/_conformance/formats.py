@@ -24,13 +24,14 @@ def rounded(values: Tensor, mantissa_bits: int, chance: Tensor | float) -> Tenso
 
 def rounded_to_16_bits(values: Tensor, dtype: torch.dtype, dither: Tensor) -> Tensor:
     """`dither` has 16 random bits. Beyond float16's, float32 has only 13 for them to meet."""
-    if dtype == torch.bfloat16:
-        return rounded(values, 7, dither.double() / 2**16)
     values = values.float().double()
+    is_in_range = values.abs() < torch.finfo(dtype).max
+    if dtype == torch.bfloat16:
+        return rounded(values, 7, dither.double() / 2**16 * is_in_range)
     spacing = _spacing(values, 10, torch.finfo(dtype).tiny)
     places = (values.abs() / spacing * 2**13).round() + dither // 8
-    sizes = ((places / 2**13).floor() * spacing).to(dtype).double()
-    return torch.where(values.isfinite(), sizes.copysign(values), values)
+    sizes = (places / 2**13).floor() * spacing
+    return torch.where(is_in_range, sizes.copysign(values), values.to(dtype).double())
 
 
 def _value_of(steps: Tensor) -> Tensor:

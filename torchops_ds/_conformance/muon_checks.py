@@ -42,7 +42,11 @@ _OWN_CASES = {
         f"NorMuon on bands, {matrices}": Case(
             shapes=[shape], matrices=matrices, row_splits=(8, 4), normuon_beta=0.7
         )
-        for matrices, shape in {"stacked": (3, 12, 5), "transposed": (5, 12)}.items()
+        for matrices, shape in {
+            "stacked": (3, 12, 5),
+            "transposed": (5, 12),
+            "stacked_transposed": (3, 5, 12),
+        }.items()
     },
     "a norm under eps": Case(eps=1000.0),
     **{name: Case(adjust_lr_fn=name) for name in ("match_rms_adamw", "spectral_unclamped")},

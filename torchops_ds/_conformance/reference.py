@@ -191,8 +191,9 @@ def orthogonalized(matrix: Tensor, h: Hyperparameters) -> Tensor:
 
 def _as_stack(tensor: Tensor, h: Hyperparameters) -> Tensor:
     """Matrices with a row for each neuron."""
-    if h.matrices == "stacked":
-        return tensor.reshape(-1, *tensor.shape[-2:])
+    if h.matrices in ("stacked", "stacked_transposed"):
+        stack = tensor.reshape(-1, *tensor.shape[-2:])
+        return stack if h.matrices == "stacked" else stack.mT
     return (tensor.T if h.matrices == "transposed" else tensor.flatten(1))[None]
 
 

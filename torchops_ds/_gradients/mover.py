@@ -19,7 +19,8 @@ from torch import Tensor
 
 from .._stores.threads import host_threads
 from .._stores.transfer import SideStreams
-from .._tensors import dense_strides
+from .._tensors import dense_strides, lasting_tensors
+from .._torch.references import has_aliases
 
 _THREADS, _LOADS_ON_THEIR_WAY, _LARGEST_LOAD = 2, 4, 8 << 20
 
@@ -45,6 +46,8 @@ class HostSum:
         self.memory, self.mover = memory, mover
         self.is_moving = False
         self.failure: BaseException | None = None
+        self.lent: list[Tensor] = []
+        """While others hold the gradient, its one item has the values, on the device."""
 
     def wait(self) -> None:
         """Return when the memory holds all that has been added."""
@@ -76,6 +79,7 @@ class Mover:
         self._filled_bytes = 0
         self._sent: collections.deque[tuple[Future[None], list[HostSum]]] = collections.deque()
         self._moving: list[Any] = []
+        self._lent: collections.deque[weakref.ref[HostSum]] = collections.deque()
 
     def add(self, total: HostSum, grad: Tensor, is_first: bool) -> None:
         """Nobody else may write to `grad` from now on."""
@@ -113,6 +117,23 @@ class Mover:
                 if (total := reference()) is not None:
                     total.is_moving = False
             self._moving = []
+
+    def lend(self, total: HostSum, dtype: torch.dtype, device: torch.device) -> None:
+        """Put a sum back on the device, for a collective that may go on after its op has returned.
+
+        Those that were lent earlier return to the host once nobody holds them.
+        """
+        total.wait()
+        with self._lock, lasting_tensors():
+            while self._lent:
+                if (earlier := self._lent[0]()) is not None:
+                    if has_aliases(earlier.lent[0]):
+                        break
+                    earlier.memory.flat.copy_(earlier.lent[0].cpu())
+                    earlier.lent.clear()
+                self._lent.popleft()
+            total.lent.append(total.memory.flat.to(dtype, copy=True).to(device))
+            self._lent.append(weakref.ref(total))
 
     def close(self) -> None:
         """End its threads, which frees their buffers. The next gradient starts new ones."""
@@ -153,6 +174,8 @@ class Mover:
     @torch.no_grad()
     def _move(self, source: Tensor, ready: torch.Event, pieces: list[_Piece]) -> None:
         """Runs on one of the threads."""
+        # A new thread's device is the first, and a context there would take some 500 MiB.
+        torch.accelerator.set_device_index(source.device)
         own: dict[Any, Any] = vars(self._of_a_thread)
         if source.device not in own:
             own[source.device] = torch.Stream(source.device)

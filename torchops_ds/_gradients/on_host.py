@@ -1,7 +1,7 @@
 """Stands in for a gradient that lies on the host, and gives every op the result that it would have.
 
 Edits in place, reductions and views work on the host's float32 values. Any other op gets a copy on
-the device, in the gradient's dtype.
+the device, in the gradient's dtype. A collective gets the gradient itself back for a while.
 """
 
 import contextlib
@@ -11,10 +11,13 @@ import torch
 from torch import Tensor
 
 from .._stores.threads import host_threads
+from .._torch import references
+from .._torch.autograd import current_backward_pass
 from .._torch.compiler import never_traced
-from .._torch.dispatcher import map_tensors, op_name, written_arguments
-from .._torch.tensors import empty_subclass
+from .._torch.dispatcher import arguments_that_may_change, map_tensors, op_name, written_arguments
+from . import holders
 from .mover import HostSum
+from .stand_in import StandIn, call_on_real, stand_ins_in
 
 aten = torch.ops.aten
 
@@ -26,18 +29,28 @@ _REDUCTIONS = {
     )
 }
 _UNSCALE = "aten::_amp_foreach_non_finite_check_and_unscale_"
+_UNMARKED_VIEWS = {"aten::_unsafe_view", "aten::unsafe_split", "aten::unsafe_split_with_sizes"}
+_DEPEND_ON_THE_DTYPE = {"aten::nan_to_num_", "aten::nextafter_"}
 _LARGE = 1 << 20
 
 
-class HostGradient(Tensor):
+def _message(what: str) -> str:
+    return (
+        f"offload_gradients: expected no use of a gradient's memory, which is on the host, got "
+        f"{what}. Work on `param.grad.clone()`, and assign the result to `param.grad`."
+    )
+
+
+class HostGradient(StandIn):
+    no_memory = _message("a use of it")
     total: HostSum
     host: Tensor
     """All of the sum's memory, or a view of it. Read it through `on_host()`."""
 
     @staticmethod
     def of(total: HostSum, host: Tensor, like: Tensor) -> "HostGradient":
-        stand_in = empty_subclass(HostGradient, host, like.dtype, like.device)
-        stand_in.total, stand_in.host = total, host
+        stand_in = HostGradient.shaped(host, like.dtype, like.device)
+        stand_in.total, stand_in.host, stand_in.backing = total, host, total.lent
         return stand_in
 
     def on_host(self) -> Tensor:
@@ -47,48 +60,52 @@ class HostGradient(Tensor):
     def on_device(self) -> Tensor:
         return self.on_host().to(self.dtype, copy=True).to(self.device)
 
+    def readable(self) -> Tensor:
+        return self.unwrapped() if self.backing else self.on_device()
+
     @classmethod
     @never_traced
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.add_.Tensor and not kwargs and _is_another_gradient(*args):
-            total, grad = args[0].total, args[1]
-            # A copy, as its maker may write to it again before it has been sent.
-            total.mover.add(total, grad if grad.is_cpu else grad.clone(), is_first=False)
+            # Whoever else holds it may write to it again before it has been sent.
+            counts, in_backward = references.counts(args[1]), current_backward_pass() != -1
+            is_safe = args[1].is_cpu or (in_backward and holders.is_only_autograds(counts))
+            total = args[0].total
+            total.mover.add(total, args[1] if is_safe else args[1].clone(), is_first=False)
             return args[0]
-        return _run(op, args, kwargs or {})
-
-    # These would look at its memory without any op.
-    def tolist(self) -> Any:
-        return self.on_host().to(self.dtype).tolist()
-
-    def numpy(self, *, force: bool = False) -> Any:
-        """A copy that cannot be written to, as no edit would reach the gradient."""
-        array = self.on_device().numpy(force=force)
-        array.flags.writeable = False
-        return array
+        found = list(stand_ins_in(args, kwargs := kwargs or {}))
+        if any(each.backing for each in found):
+            return call_on_real(op, args, kwargs)
+        for each in found:
+            if not isinstance(each, HostGradient):
+                each.readable()  # it raises
+        if "c10d" in op.namespace:
+            return _call_a_collective(op, args, kwargs, found)
+        return _run(op, args, kwargs)
 
     def __repr__(self) -> str:  # type: ignore[override]
+        if self.backing:
+            return repr(self.unwrapped())
         return f"HostGradient({self.on_host()}, stands for {self.dtype} on {self.device})"
-
-    def __reduce_ex__(self, protocol: Any) -> Any:
-        return self.on_device().__reduce_ex__(protocol)
-
-    def __deepcopy__(self, memo: Any) -> Tensor:
-        return self.on_device()
-
-    def data_ptr(self) -> NoReturn:
-        _refuse("data_ptr()")
 
 
 def _refuse(what: str) -> NoReturn:
-    raise RuntimeError(
-        f"offload_gradients: expected no use of a gradient's memory, which is on the host, got "
-        f"{what}. Work on `param.grad.clone()`, and assign the result to `param.grad`."
-    )
+    raise RuntimeError(_message(what))
+
+
+def _call_a_collective(op: Any, args: Any, kwargs: dict[str, Any], found: list[Any]) -> Any:
+    """Its schema does not say what it writes, or when. So it gets the gradients themselves."""
+    held = []  # or one would return to the host as the next is lent
+    for each in found:
+        if not each.backing:
+            each.total.mover.lend(each.total, each.dtype, each.device)
+        held.append(each.unwrapped())
+    return call_on_real(op, args, kwargs)
 
 
 def _is_another_gradient(first: Any, other: Any) -> bool:
-    is_whole = type(first) is HostGradient and first.host is first.total.memory.shaped
+    is_on_host = type(first) is HostGradient and not first.backing
+    is_whole = is_on_host and first.host is first.total.memory.shaped
     if not (is_whole and type(other) is Tensor and other.layout == torch.strided):
         return False
     return (other.shape, other.dtype, other.device) == (first.shape, first.dtype, first.device)
@@ -107,16 +124,19 @@ def _run(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
     lead = first[0] if is_a_list and len(first) == 1 else first
     if type(lead) is not HostGradient or not name.startswith("aten::"):
         return _on_device(op, args, kwargs)
-    if torch.Tag.inplace_view in op.tags or op is aten.view.dtype:
+    if op is aten.record_stream.default:  # there is no memory on the device to protect
+        return None
+    if torch.Tag.inplace_view in op.tags or op in (aten.view.dtype, aten.view_as_complex.default):
         _refuse(str(op))
-    if op.is_view:
+    if op.is_view or name in _UNMARKED_VIEWS:
         with torch.inference_mode(False):
             views = op(lead.host, *args[1:], **kwargs)
             return map_tensors(Tensor, lambda view: HostGradient.of(lead.total, view, lead), views)
     written = [position for position, _ in written_arguments(op)]
     if op is aten._to_copy.default and kwargs.get("device") == torch.device("cpu"):  # noqa: SLF001
-        return lead.on_host().to(kwargs.get("dtype") or lead.dtype, copy=True)
+        return op(lead.on_host(), **{**kwargs, "dtype": kwargs.get("dtype") or lead.dtype})
     is_an_edit = written == [0] and torch.Tag.nondeterministic_seeded not in op.tags
+    is_an_edit &= name not in _DEPEND_ON_THE_DTYPE or lead.dtype == lead.host.dtype
     if not (is_an_edit or (name in _REDUCTIONS and not written)):
         return _on_device(op, args, kwargs)
     with host_threads() if lead.numel() >= _LARGE else contextlib.nullcontext():
@@ -171,17 +191,14 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         return copies[id(stand_in)][1]
 
     real_args, real_kwargs = map_tensors(HostGradient, copied, (args, kwargs))
-    result = op(*real_args, **real_kwargs)
-    written = [args[at] if at < len(args) else kwargs.get(key) for at, key in written_arguments(op)]
-    if op_name(op).startswith("c10d::"):  # their schemas do not say what they write, or when
-        written = [args]
-        for each in result if isinstance(result, tuple) else [result]:
-            if isinstance(each, torch.ScriptObject):
-                each.wait()  # type: ignore[attr-defined]
+    result, changed = op(*real_args, **real_kwargs), arguments_that_may_change(op)
+    written = [args[at] if at < len(args) else kwargs.get(key) for at, key in changed]
     edited: dict[int, HostGradient] = {}
 
     def write_back(stand_in: HostGradient) -> None:
-        stand_in.host.copy_((copy := copied(stand_in)).cpu())
+        if (copy := copied(stand_in)).shape != stand_in.shape:
+            _refuse(f"{op}, which resizes it")
+        stand_in.host.copy_(copy.cpu())
         edited[id(copy)] = stand_in
 
     map_tensors(HostGradient, write_back, written)
@@ -190,4 +207,6 @@ def _on_device(op: Any, args: Any, kwargs: dict[str, Any]) -> Any:
 
 def host_values(grad: Any) -> Any:
     """The tensor that a step reads for this gradient."""
-    return grad.on_host() if type(grad) is HostGradient else grad
+    if not isinstance(grad, StandIn):
+        return grad
+    return grad.on_host() if type(grad) is HostGradient and not grad.backing else grad.unwrapped()

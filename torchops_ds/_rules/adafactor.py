@@ -10,6 +10,7 @@ from .._checks import refuse
 from .._declarations import Input
 from .._state.buffers import Buffer
 from .._state.codecs.base import Entries
+from .._state.random_bits import next_count
 from .._values import Group
 from ..portable import factors
 from ..portable.operands import Settings
@@ -24,6 +25,11 @@ _OF_A_MATRIX = (
     Buffer("col_var", shape=lambda shape: (*shape[:-2], 1, *shape[-1:])),
 )
 _OF_A_VECTOR = (Buffer("variance", shape=lambda shape: shape),)
+
+_AS_IN_TORCH = {"scale_parameter": True, "relative_step": True, "beta1": None}
+_NOT_FOR_TORCH = "torch.optim.Adafactor cannot go on with this run"
+"""Torch's class ignores those three options, and would silently take other steps. So with other
+values a checkpoint has this as a third item of `eps`, on which its step fails."""
 
 
 def _keys_of_statistics(batch: Batch) -> list[str]:
@@ -60,7 +66,7 @@ def _make_factors(step: Step, batches: list[Batch]) -> None:
     assert sharding is not None
     sharding.sum_each_over_shards_([each for *_, sums in members for each in sums])
     for batch, i, statistics, settings, places, sums in members:
-        count = batch.steps[i].reshape(()).to(statistics[0].dtype) + 1
+        count = next_count(batch.steps[i].reshape(())).to(statistics[0].dtype)
         made = factors.advance(statistics, sums, count, settings)
         for key, whole, place in zip(_keys_of_statistics(batch), made, places, strict=True):
             batch.arrays[key][i] = whole[place]
@@ -121,12 +127,17 @@ class AdafactorRules(RuleSet):
         is_vector = isinstance(param, torch.nn.UninitializedParameter) or param.dim() < 2
         return self.rules[2 * (group["beta1"] is not None) + is_vector]
 
+    def to_save(self, group: Group) -> Group:
+        is_torchs = all(group[name] == value for name, value in _AS_IN_TORCH.items())
+        return group if is_torchs else {**group, "eps": (*group["eps"], _NOT_FOR_TORCH)}
+
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         if "decay_rate" in theirs:
             return _from_transformers(owner, name, theirs)
         if "beta2_decay" in theirs:
-            torchs = {"scale_parameter": True, "relative_step": True, "beta1": None}
-            return {**torchs, **theirs}
+            eps = theirs.get("eps", ())
+            is_marked = isinstance(eps, tuple | list) and tuple(eps[2:]) == (_NOT_FOR_TORCH,)
+            return {**_AS_IN_TORCH, **theirs, **({"eps": tuple(eps[:2])} if is_marked else {})}
         if "lr" in theirs:  # one without options is fine
             refuse(owner, name, "a group of an Adafactor's", f"one with the keys {list(theirs)}")
         return theirs

@@ -122,7 +122,7 @@ def _step_batch(
     keywords = keywords_of({**inputs, "lr": scalar(settings.lr)}, scalar)
     fuses = batch.fuses and device.type in _FUSING_DEVICES
     for i, count in enumerate(batch.steps):
-        taken = count.reshape(()) + 1
+        taken = random_bits.next_count(count.reshape(()))
         arguments = {"step": scalar(taken), **keywords}
         key = batch.rounding_keys[i] if batch.rounding_keys else None
         start, secret = random_bits.stream(key, taken) if key is not None else (None, None)
@@ -139,7 +139,8 @@ def _pieces(
     """Those of one parameter, each with whether the compiled step takes it."""
     codecs = list(batch.codecs.values())
     stored = [batch.arrays[codec.key][i] for codec in codecs]
-    scales = [batch.arrays[each.key][i] for codec in codecs for each in codec.arrays[1:]]
+    scales = [batch.arrays[each.arrays[1].key][i] if each.block > 1 else None for each in codecs]
+    scales = scales if batch.block > 1 else []
     low_bits = [each for each in (batch.low_bits or [])[i : i + 1] if each is not None]
     tensors = [batch.params[i].detach(), batch.grads[i].detach(), *stored, *low_bits]
     if tensors[0].dim() == 0:  # the float64 hyperparameters would promote it
@@ -165,7 +166,7 @@ def _pieces(
                 rounding_key=None,
                 stochastic=stochastic,
                 codecs=codecs,
-                scales=[x[blocks_of(span, c.block)] for x, c in zip(scales, codecs, strict=False)],
+                scales=[x if x is None else x[blocks_of(span, batch.block)] for x in scales],
                 first=first,
             )
             first = span.stop

@@ -206,7 +206,8 @@ def _call_on_floats(name: str, controls: Controls, batch: Batch) -> Tensor | Non
             n: [one.arrays[a.key][0] for a in codec.arrays] for n, codec in one.codecs.items()
         }
         floats = {n: [codec.decode(stored[n])] for n, codec in one.codecs.items()}
-        bits = random_bits.draw(one.params[0].contiguous(), one.rounding_keys[0], one.steps[0] + 1)
+        count = random_bits.next_count(one.steps[0])
+        bits = random_bits.draw(one.params[0].contiguous(), one.rounding_keys[0], count)
         codecs = {
             n: Floats(Array(n, torch.float32, shape=codec.arrays[0].shape))
             for n, codec in one.codecs.items()

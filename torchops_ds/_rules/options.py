@@ -128,6 +128,7 @@ def check_param(owner: str, rules: RuleSet, group: Group, index: int, param: tor
     if param.layout != torch.strided:
         refuse(owner, name, "a dense tensor", str(param.layout).removeprefix("torch."))
     precision.check_param(owner, group, name, param)
+    rules.check_param(owner, group, param)
     if any(placement.is_partial() for placement in placements):
         refuse(owner, name, "a sharded or replicated DTensor", f"placements {placements}")
     needs_whole = max_grad_norm(group) > 0 or rules.needs_whole_tensors

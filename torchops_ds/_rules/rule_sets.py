@@ -42,6 +42,13 @@ class RuleSet:
     def check(self, owner: str, group: Group) -> None:
         """Refuse bad values of the options that no rule declares."""
 
+    def check_param(self, owner: str, group: Group, param: torch.Tensor) -> None:
+        """Refuse a parameter that the rules cannot train with the group's options."""
+
+    def to_save(self, group: Group) -> Group:
+        """The group as a checkpoint has it. `translated` undoes this."""
+        return group
+
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         """A checkpoint's group, which another class may have written, with our keys."""
         return theirs

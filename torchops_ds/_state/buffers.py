@@ -23,6 +23,7 @@ class Buffer:
         needs_precision: a codec should give up range for bits of mantissa.
         shape: makes it a statistic, and gives its shape from the parameter's. A statistic has
             32 bits at least, and every rank has all of it.
+        is_wide: it has 32 bits at least, whatever the options say.
     """
 
     def __init__(
@@ -31,7 +32,9 @@ class Buffer:
         never_negative: bool = False,
         needs_precision: bool = False,
         shape: Shape | None = None,
+        is_wide: bool = False,
     ) -> None:
+        self.is_wide = is_wide
         self.name, self.never_negative, self.needs_precision = name, never_negative, needs_precision
         wide = shape and Floats(Array(name, torch.float64, shape=shape))
         usual = shape and Floats(Array(name, torch.float32, shape=shape))
@@ -46,7 +49,8 @@ class Buffer:
 
     def codec_for(self, group: Group, param_dtype: torch.dtype) -> Any:
         """The codec that the group's options call for."""
-        return self.codecs[precision.state_dtype(group, param_dtype)]
+        dtype = precision.state_dtype(group, param_dtype)
+        return self.codecs[torch.float32 if self.is_wide and dtype != torch.float64 else dtype]
 
     def keys(self) -> list[str]:
         """Every key that it can have in a state."""

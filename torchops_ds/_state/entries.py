@@ -95,6 +95,8 @@ class NewArrays:
         for state, codec, values in self._conversions:
             _fill(codec, [made[id(state), array.key] for array in codec.arrays], values)
         for (state, param, array, *_), tensor in zip(small + large, tensors, strict=True):
+            if array is STEP:  # with a version of its own, by which CountWatch sees an edit
+                tensor = tensor.data
             # Not by assignment, which a HostState would undo for a count that goes to the device.
             state.update(
                 {array.key: tensor if array.is_small() else _shards.spread_like(param, tensor)}
@@ -127,11 +129,13 @@ def complete(
     states: Mapping[torch.Tensor, State],
     all_buffers: Sequence[Buffer],
     counts_from_first_buffer: bool,
+    may_draw: bool = True,
 ) -> None:
     """Give each parameter the state that it lacks, and convert what it has in another codec.
 
     `all_buffers` are those of every rule of the optimizer. With `counts_from_first_buffer`, a step
-    count starts anew whenever the rule's buffers do.
+    count starts anew whenever the rule's buffers do. Without `may_draw`, low bits that would start
+    at random are left for the first step, which has the seed.
     """
     new, unused = NewArrays(store), []
     for member in members:
@@ -148,7 +152,8 @@ def complete(
         for buffer in (*member.buffers, LOW_BITS):
             wanted, found = buffer.codec_for(member.group, param.dtype), buffer.found_in(state)
             is_there = wanted and found and found.key == wanted.key
-            if wanted and (not is_there or wanted.needs_conversion(state)):
+            waits = buffer is LOW_BITS and wanted and wanted.draws and not (found or may_draw)
+            if wanted and not waits and (not is_there or wanted.needs_conversion(state)):
                 source = {**state, **(found.checked(owner, "state", state, param) if found else {})}
                 new.add_buffer(state, member, buffer, source)
             unused.append((state, buffer.other_keys(wanted)))

@@ -37,7 +37,9 @@ def state_dtype(group: Group, param_dtype: torch.dtype) -> torch.dtype:
         return named_dtype(group["state_dtype"])
     # A float16 variance underflows, and the step then explodes.
     has_low_bits = param_dtype == torch.bfloat16 and low_bits_codec(group) is not None
-    return torch.float32 if has_low_bits or param_dtype == torch.float16 else param_dtype
+    # That serves for a dtype that the step will refuse, too.
+    is_its_own = param_dtype in (torch.bfloat16, torch.float64) and not has_low_bits
+    return param_dtype if is_its_own else torch.float32
 
 
 def is_encoded(group: Group) -> bool:

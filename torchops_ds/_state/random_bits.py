@@ -34,9 +34,16 @@ def key_moved_on(key: int, elements: int) -> int:
     return key >> 32 << 32 | (key + elements) % 2**32
 
 
+def next_count(count: torch.Tensor) -> torch.Tensor:
+    """The step after a float32 count. See `next_count` in csrc/ops/common/step_inputs.h."""
+    bits = count.view(torch.int32)
+    beyond = (bits & ~0x7FFFFF | bits + 1 & 0x7FFFFF).view(torch.float32)
+    return torch.where(count < 2**24, count + 1, beyond)
+
+
 def stream(rounding_key: int, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     """The `start` and the `key` of one tensor in one step."""
-    name, count = rounding_key >> 32 & _WORD, step.to(torch.int64)
+    name, count = rounding_key >> 32 & _WORD, step.to(torch.int64) & _WORD
     start = _scramble(name, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
     return start, _scramble(count, _scramble(name, 0x9E3779B9))
 
@@ -71,11 +78,11 @@ def dither_for(role: int, bits: torch.Tensor) -> torch.Tensor:
 def round_stochastically(
     value: torch.Tensor, dtype: torch.dtype, dither: torch.Tensor
 ) -> torch.Tensor:
-    """float32 values that `dtype`, bfloat16 or float16, holds exactly."""
+    """float32 values that `dtype`, bfloat16 or float16, holds exactly if they are in its range."""
+    is_in_range = value.abs() < torch.finfo(dtype).max
     if dtype == torch.bfloat16:
-        rounded = ((value.view(torch.int32) + dither) & -0x10000).view(torch.float32)
-    else:
-        lift = (value.abs() < _SMALLEST_NORMAL_FLOAT16).float() * _SMALLEST_NORMAL_FLOAT16
-        carried = (value.abs() + lift).view(torch.int32) + (dither >> 3)
-        rounded = ((carried & -0x2000).view(torch.float32) - lift).copysign(value)
-    return torch.where(value == value, rounded, value)
+        return ((value.view(torch.int32) + dither * is_in_range) & -0x10000).view(torch.float32)
+    lift = (value.abs() < _SMALLEST_NORMAL_FLOAT16).float() * _SMALLEST_NORMAL_FLOAT16
+    carried = (value.abs() + lift).view(torch.int32) + (dither >> 3)
+    rounded = ((carried & -0x2000).view(torch.float32) - lift).copysign(value)
+    return torch.where(is_in_range, rounded, value)

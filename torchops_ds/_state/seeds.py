@@ -12,8 +12,9 @@ be replicated or not, each in its own way, so there each gets a stream from its 
 group then keeps them all in one string, as torch.distributed.checkpoint takes a list apart.
 """
 
+import itertools
 import re
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Sequence
 from typing import Any
 
 import torch
@@ -55,28 +56,54 @@ def rounding_key(stream: int, first_position: int = 0) -> int:
     return stream * 2**32 + first_position % 2**32
 
 
+def following(group: Group, set_back: Collection[int]) -> Seed:
+    """The group's seed once the counts of the parameters with these ids have been set back."""
+    seed, params = group["rounding_seed"], group["params"]
+    if seed is None or not set_back or not any(id(param) in set_back for param in params):
+        return seed
+    if not isinstance(seed, str):
+        return _next(int(seed))
+    # The others keep their streams, as one of them may be tied to a weight of another stage.
+    streams = [(stream_of(seed, i, 0), id(param) in set_back) for i, param in enumerate(params)]
+    return _one_for_each(_next(stream) if moves else stream for stream, moves in streams)
+
+
+def _next(number: int) -> int:
+    """A linear congruential step, which comes to every value before it returns to one."""
+    return (number * 1_103_515_245 + 12_345) % _STREAMS
+
+
+def _one_for_each(streams: Iterable[int]) -> str:
+    return _EACH + "".join(f"{stream:0{_DIGITS}x}" for stream in streams)
+
+
+def assign(groups: Sequence[Group], seeds: Sequence[Seed]) -> None:
+    for group, seed in zip(groups, seeds, strict=True):
+        group["rounding_seed"] = seed
+
+
 def choose_missing(groups: Sequence[Group], on_host: bool) -> None:
-    """Give a seed to each group that has none. `on_host` keeps temporaries off the device."""
+    """Give a seed to each group that has none."""
     lacking = [group for group in groups if group["rounding_seed"] is None]
     # The step with which a checkpoint makes state may come before the weights are loaded.
-    if not lacking or is_within_distributed_checkpoint():
-        return
-    params = [param for group in lacking for param in group["params"]]
-    draws = any(precision.draws(group, {p.dtype for p in group["params"]}) for group in lacking)
+    if lacking and not is_within_distributed_checkpoint():
+        assign(lacking, from_weights(lacking, groups, on_host))
+
+
+def from_weights(some: Sequence[Group], groups: Sequence[Group], on_host: bool) -> list[Seed]:
+    """A seed for some of the groups. `on_host` keeps temporaries off the device."""
+    params = [param for group in some for param in group["params"]]
+    draws = any(precision.draws(group, {p.dtype for p in group["params"]}) for group in some)
     # FSDP1 saves one rank's groups for all, and does not say which ranks could sum a digest.
     if not draws or any(map(is_flattened_by_fsdp1, params)):
-        for group in lacking:
-            group["rounding_seed"] = 0
-        return
-    has_other_ranks = dist.is_available() and dist.is_initialized() and dist.get_world_size() > 1
+        return [0] * len(some)
+    has_other_ranks = _shards.is_distributed() and dist.get_world_size() > 1
     with unintercepted():
         digests = {param: _digest(param, on_host) for param in params}
         shared = _shared_seeds(digests) if has_other_ranks else _one_seed(digests)
-    first = 0
-    for group in groups:
-        if group["rounding_seed"] is None:
-            group["rounding_seed"] = _seed_of_group(group["params"], first, digests, shared)
-        first += len(group["params"])
+    sizes = itertools.accumulate((len(group["params"]) for group in groups), initial=0)
+    firsts = dict(zip(map(id, groups), sizes, strict=False))
+    return [_seed_of_group(each["params"], firsts[id(each)], digests, shared) for each in some]
 
 
 def of_weights(params: Sequence[torch.Tensor]) -> int:
@@ -118,7 +145,7 @@ def _seed_of_group(
         stream_of(shared[param], index, first + index) if param in shared else digests[param]
         for index, param in enumerate(params)
     ]
-    return _EACH + "".join(f"{stream:0{_DIGITS}x}" for stream in streams)
+    return _one_for_each(streams)
 
 
 @torch.no_grad()

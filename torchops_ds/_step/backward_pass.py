@@ -11,10 +11,11 @@ import torch
 from torch.overrides import TorchFunctionMode
 
 from .. import _shards
+from .._gradients.holders import GradientHook
+from .._gradients.places import Place
 from .._interrupts import deferred_interrupt
 from .._rules import options
 from .._torch.autograd import current_backward_pass
-from .._torch.compiler import never_traced
 from . import execute
 from .context import Context
 from .plan import Planner
@@ -28,6 +29,7 @@ class _Bucket:
     def __init__(self) -> None:
         self.indices: dict[int, list[int]] = defaultdict(list)
         self.params: list[torch.Tensor] = []
+        self.places: list[Place] = []
         self.size = 0
         self.idle_ranks = 0
         """Where each takes whole matrices, how many would have less to do than the others."""
@@ -44,6 +46,7 @@ class BackwardPass:
         self._number: int | None = None
         self._has_met_another_pass = False
         self._watch: _ReadWatch | None = None
+        self.has_met_a_holder = False
         self.arrived: set[int] = set()
         self.stepped: list[torch.Tensor] = []
         self.reports: torch.Tensor | None = None
@@ -52,7 +55,7 @@ class BackwardPass:
         self, backward: Callable[[], None], roots: list[Any], chosen: Any, unpacking: list[Any]
     ) -> None:
         """`unpacking` are the nodes at which forward code may run again."""
-        handles = [root.register_prehook(self._note_number) for root in roots]
+        handles: list[Any] = [root.register_prehook(self._note_number) for root in roots]
         self._watch = watch = _ReadWatch(self._owner) if unpacking else None
         while watch and unpacking:
             handles.append(unpacking.pop().register_prehook(watch.begin))
@@ -61,7 +64,7 @@ class BackwardPass:
                 params = self._context.groups[number]["params"]
                 for index in indices:
                     hook = functools.partial(self._arrive, number, index)
-                    handles.append(params[index].register_post_accumulate_grad_hook(hook))
+                    handles.append(GradientHook(params[index], hook))
             backward()
         finally:
             for handle in handles:
@@ -77,10 +80,7 @@ class BackwardPass:
     def _note_number(self, _: Any) -> None:
         self._number = current_backward_pass()
 
-    @never_traced
-    def _arrive(self, number: int, index: int, param: torch.Tensor) -> None:
-        if param.grad is None:
-            return
+    def _arrive(self, number: int, index: int, param: torch.Tensor, is_held: bool) -> None:
         key = None if param.is_cpu else _stream_or_device(param.device)
         with self._lock:
             ordinal = self._firsts[number] + index
@@ -91,12 +91,14 @@ class BackwardPass:
                 )
             # A function that runs a pass of its own may add to any gradient again.
             self._has_met_another_pass |= self._number not in (None, current_backward_pass())
-            if self._has_met_another_pass or ordinal in self.arrived:
+            self.has_met_a_holder |= is_held
+            if is_held or self._has_met_another_pass or ordinal in self.arrived:
                 return
             self.arrived.add(ordinal)
             bucket = self._buckets[key]
             bucket.indices[number].append(index)
             bucket.params.append(param)
+            bucket.places.append((number, index))
             # Of the whole DTensor, so that all ranks cut their buckets alike.
             bucket.size += param.numel() * param.itemsize
             if self._context.rules.has_matrices and _shards.is_sharded(param) and param.dim() >= 2:
@@ -128,7 +130,7 @@ class BackwardPass:
         if self._watch is not None:
             self._watch.note_stepped(bucket.params)
         self.stepped += bucket.params
-        context.used_gradients.mark(bucket.params)
+        context.used_gradients.mark(zip(bucket.places, bucket.params, strict=True))
 
 
 def _stream_or_device(device: torch.device) -> Any:

@@ -1,5 +1,6 @@
 """What an optimizer keeps beside its groups and its state, and the upkeep of that state."""
 
+import functools
 import os
 import threading
 import weakref
@@ -13,11 +14,13 @@ from .._checkpoint.after_load import AfterLoad
 from .._checkpoint.copied_scales import CopiedScales
 from .._checks import refuse
 from .._gradients.offload import GradientOffload
+from .._gradients.places import Places
 from .._gradients.used import UsedGradients, is_used
 from .._rules import options, unfinished
 from .._rules.rule_sets import RuleSet
 from .._state import entries, precision, seeds
 from .._state.buffers import is_outdated
+from .._state.counts import CountWatch
 from .._stores.memory import Store
 from .._tensors import is_trained, lasting_tensors
 from .._values import Group
@@ -33,6 +36,11 @@ def _is_fresh(grad: torch.Tensor) -> bool:
     return torch.compiler.is_compiling() or not is_used(grad)
 
 
+def _groups_of(reference: "weakref.ref[Context]") -> list[Group]:
+    context = reference()
+    return [] if context is None else context.groups
+
+
 class Context:
     def __init__(self, optimizer: torch.optim.Optimizer, rules: RuleSet, skipped: int = 0) -> None:
         # Weak, so that an optimizer's memory is freed as soon as its user drops it.
@@ -44,9 +52,11 @@ class Context:
         self.reports = Reports(self.name, rules.reports, skipped)
         self.norm_group: NormGroup | None = None
         self.copied_scales = CopiedScales()
+        self.counts = CountWatch()
         self.after_load: AfterLoad | None = None
         self.is_in_backward = False
-        self.used_gradients = UsedGradients(f"{self.name}.step_in_backward")
+        self.places = Places(functools.partial(_groups_of, weakref.ref(self)))
+        self.used_gradients = UsedGradients(f"{self.name}.step_in_backward", self.places)
         self.gradient_offload: GradientOffload | None = None
 
     def belong_to(self, optimizer: torch.optim.Optimizer) -> None:
@@ -56,7 +66,7 @@ class Context:
 
     @property
     def groups(self) -> list[Group]:
-        return self._optimizer().param_groups
+        return getattr(self._optimizer(), "param_groups", [])
 
     @property
     def state(self) -> Any:
@@ -109,9 +119,18 @@ class Context:
         if self.after_load is not None:
             self.after_load.apply(self.state)
             self.after_load = None
+        self.counts.before_step(self.groups, self.state, self.store.offloads)
         seeds.choose_missing(self.groups, self.store.offloads)
         if self.rules.reports:  # parameters may have come or gone
             self.reports.fit(self.groups)
+
+    def end_step(self) -> None:
+        self.counts.after_step(self.groups, self.state)
+
+    def groups_to_save(self) -> list[Group]:
+        """Copies of the groups, with the seeds that the next step will give them."""
+        pairs = zip(self.groups, self.counts.next_seeds(self.groups, self.state), strict=True)
+        return [{**group, "rounding_seed": seed} for group, seed in pairs]
 
     def note_matrices(self, groups: Sequence[Group]) -> None:
         """DeepSpeed's ZeRO 3 leaves a parameter empty between its uses, with its shape apart."""
@@ -137,9 +156,7 @@ class Context:
     def follow_gradients(self) -> None:
         """Offload the gradients of parameters that have been added or unfrozen, too."""
         if self.gradient_offload is not None:
-            self.gradient_offload.follow(
-                param for group in self.groups for param in group["params"]
-            )
+            self.gradient_offload.follow()
 
     def check_groups(self) -> None:
         options.check_one_clipping_norm(self.name, self.groups)
@@ -147,7 +164,7 @@ class Context:
             options.check_hyperparameters(self.name, self.rules, group)
 
     @lasting_tensors()
-    def create_state(self, chosen: Chosen) -> None:
+    def create_state(self, chosen: Chosen, may_draw: bool = True) -> None:
         """Give these parameters the state that they lack, and convert what is outdated."""
         self.store.wait_until_idle()
         self.store.expect_whole()
@@ -158,8 +175,10 @@ class Context:
             for index in indices:
                 options.check_param(self.name, rules, group, index, group["params"][index])
                 members.append(options.member_of(rules, group, index, firsts[number]))
-        restarts = rules.counts_from_first_buffer
-        entries.complete(self.name, self.store, members, self.state, rules.buffers, restarts)
+        how = rules.buffers, rules.counts_from_first_buffer, may_draw
+        entries.complete(self.name, self.store, members, self.state, *how)
+        if not self.is_in_backward:  # there it would take quadratic time, and the block ends in one
+            self.counts.look(self.groups, self.state, has_changed=True)
         self.reports.fit(self.groups)
 
     def settle_state(self) -> None:

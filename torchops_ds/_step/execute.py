@@ -6,9 +6,11 @@ from typing import Any
 
 import torch
 
+from .._interrupts import deferred_interrupt
 from .._rules import options
 from .._rules.batch import Controls, as_scalar, scalars_on
 from .._rules.kernels import WHOLE_OP, Step
+from .._state.counts import Since
 from .._tensors import HOST
 from .._torch.dispatcher import below_inplace_or_view
 from . import batches, clipping, reports
@@ -24,6 +26,8 @@ def take_step(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) 
     controls = find_controls(context, plan, scaling, grad_norm)
     execute(context, plan, controls, context.reports.of_params)
     context.reports.note_controls(controls)
+    if not torch.compiler.is_compiling():
+        context.end_step()
 
 
 def execute(
@@ -34,9 +38,12 @@ def execute(
         _run_packed(context, plan, controls, of_params)
     elif plan.route is Route.OPAQUE:
         _call_opaque_op(plan, controls, of_params)
+    elif plan.batches and torch.compiler.is_compiling():
+        _run_batches(context, plan, controls, of_params)
     elif plan.batches:
-        _run_batches(context, plan, controls)
-        reports.write(of_params, plan.batches)
+        context.counts.since = Since.OPS
+        with deferred_interrupt():  # between two ops, the step would be half done
+            _run_batches(context, plan, controls, of_params)
 
 
 def check(context: Context, plan: Plan) -> None:
@@ -67,7 +74,9 @@ def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: No
     return {**scaling, "grad_norm": norm, "max_grad_norm": float(limit)}
 
 
-def _run_batches(context: Context, plan: Plan, controls: Controls) -> None:
+def _run_batches(
+    context: Context, plan: Plan, controls: Controls, of_params: torch.Tensor | None
+) -> None:
     store = context.store
     with store.stepping():
         if store.offloads:  # the host waits here, once for all batches
@@ -84,6 +93,7 @@ def _run_batches(context: Context, plan: Plan, controls: Controls) -> None:
         ):
             batches.attach_state(context, plan.batches)
         run_phases(Step(store, controls), plan.phases)
+    reports.write(of_params, plan.batches)
 
 
 def run_phases(step: Step, phases: Sequence[Phase]) -> None:

@@ -18,6 +18,7 @@ import torch
 
 from .. import _C
 from .._rules import batch
+from .._state.counts import Since
 from .._state.seeds import Seed
 from .._tensors import PLAIN_TYPES
 from .._torch.compiler import TracedFrame, mark_length_dynamic, never_traced
@@ -42,6 +43,7 @@ class ComputedSeeds(_C.Computed):
         try:
             with self._context.lock:
                 self._context.begin_step()
+                self._context.counts.since = Since.OPS
         except (ValueError, RuntimeError):
             return None
         return tuple(group["rounding_seed"] for group in self._context.groups)
@@ -107,6 +109,7 @@ class ComputedCall(_C.Computed):
     def _find(self) -> PackedCall | str:
         with self._context.lock:
             self._context.begin_step()
+            self._context.counts.since = Since.PACKED_GRAPH
             if not self._serves_any_set:
                 if isinstance(call := self._packer.find(), str):
                     return call

@@ -15,13 +15,13 @@ from types import TracebackType
 from typing import Any
 
 import torch
-import torch.distributed as dist
 from torch.overrides import TorchFunctionMode
 
 from .. import _shards
 from .._checks import refuse
+from .._gradients import left_over
 from .._rules import options
-from .._torch.autograd import is_autograd_compiled
+from .._torch.autograd import is_autograd_compiled, leaves
 from .._torch.compiler import never_traced
 from .._torch.optimizers import has_step_pre_hooks
 from .._torch.tensors import storage_id
@@ -115,9 +115,7 @@ class StepInBackward:
                 )
             return
         used = context.used_gradients.clear()
-        used += [
-            context.groups[n]["params"][i] for n, some in context.with_gradients() for i in some
-        ]
+        used += [(place, param) for place, param in context.places.all() if param.grad is not None]
         if context.reports.of_params is not None:
             context.reports.of_params.fill_(NOT_STEPPED)
         self._optimizer.step()
@@ -140,9 +138,16 @@ class StepInBackward:
         roots = backward_graph.root_nodes(next(iter(given.values())))
         nodes = backward_graph.nodes_behind(roots)
         chosen, unpacking = self._choose(given, nodes)
+        ours = {id(param): param for group in self._context.groups for param in group["params"]}
+        others = [leaf for leaf in leaves(nodes) if id(leaf) not in ours]
+        if self._pass is None:
+            left_over.expect_none(self._owner, ours.values())
         self._check(chosen)
-        self._pass = BackwardPass(self._context, self._planner, self._owner)
-        self._pass.run(lambda: function(*args, **kwargs), roots, chosen, unpacking)
+        self._pass = done = BackwardPass(self._context, self._planner, self._owner)
+        done.run(lambda: function(*args, **kwargs), roots, chosen, unpacking)
+        left_over.note(self._owner, others)
+        if done.has_met_a_holder:
+            self._warn("until the block ends, it keeps the gradients that something else holds")
 
     def _choose(self, given: dict[str, Any], nodes: list[Any]) -> tuple[Chosen, list[Any]]:
         """The parameters that may step early, and the nodes that may run forward code again.
@@ -153,7 +158,7 @@ class StepInBackward:
             self._warn(f"all gradients are kept until the block ends, as {reason}")
             return [], []
         chosen = self._context.trained()
-        if dist.is_available() and dist.is_initialized():
+        if _shards.is_distributed():
             why = "plain tensors, as DDP may yet reduce them (those of fully_shard are freed)"
             chosen = self._without(chosen, lambda param: not _shards.is_sharded(param), why)
         readers, unpacking = backward_graph.saved_aliases(nodes)

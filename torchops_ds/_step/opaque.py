@@ -53,6 +53,7 @@ def _opaque_step_(
         context.tidy()
         plan = plan_batches(context, found, "a graph's one op")
         execute.execute(context, plan, controls, of_params)
+        context.end_step()
 
 
 def fake(token: Any, members: Any, params: Any, grads: Any, *others: Any, **controls: Any) -> None:

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from .._checks import refuse, refuse_after_half_a_step
-from .._interrupts import deferred_interrupt
 from .._tensors import lasting_tensors
 from .memory import Store
 from .task import Task, Work
@@ -33,7 +32,7 @@ class StagedStore(Store):
         """If the block fails once a task has begun, only a checkpoint helps."""
         self.expect_whole()
         threads = host_threads() if self.offloads else contextlib.nullcontext()
-        with deferred_interrupt(), threads, lasting_tensors():  # the buffers outlast the step
+        with threads, lasting_tensors():  # the buffers outlast the step
             yield
             self._spoiled = False
 

@@ -66,3 +66,28 @@ def is_autograd_compiled() -> bool:
     from torch._dynamo import compiled_autograd
 
     return compiled_autograd.compiled_autograd_enabled
+
+
+def post_accumulate_hooks(param: torch.Tensor) -> list[Any]:
+    return list((param._post_accumulate_grad_hooks or {}).values())
+
+
+def register_post_accumulate_hook(param: Any, hook: Any, first: bool = False) -> Any:
+    """Torch's method, which can put the hook before the others, and works after a swap too."""
+    handle = param.register_post_accumulate_grad_hook(hook)
+    hooks = param._post_accumulate_grad_hooks
+    for key in [key for key in hooks if key != handle.id] if first else ():
+        hooks[key] = hooks.pop(key)  # autograd does not see `move_to_end`
+    param._post_accumulate_grad_hooks = hooks  # a swap keeps the dict, and not what calls it
+    return handle
+
+
+def is_accumulating() -> bool:
+    """Whether autograd itself is adding to a `.grad` on this thread, or calling its hooks."""
+    node = torch._C._current_autograd_node()
+    return type(node) is torch._C._functions.AccumulateGrad or is_autograd_compiled()
+
+
+def leaves(nodes: Any) -> list[torch.Tensor]:
+    """The tensors whose `.grad` these nodes add to."""
+    return [node.variable for node in nodes if type(node) is torch._C._functions.AccumulateGrad]

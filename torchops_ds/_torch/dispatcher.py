@@ -1,9 +1,19 @@
 """Torch's table of ops: their schemas, their kernels, and who watches the calls."""
 
+import functools
 import re
 from typing import Any
 
 import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+
+class DispatchMode(TorchDispatchMode):
+    """Sees each op that is called, in eager code alone."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        return False  # or its first op imports Dynamo, which takes a second
 
 
 def parse_schema(schema: str) -> Any:
@@ -41,6 +51,13 @@ def written_arguments(op: Any) -> list[tuple[int, str]]:
     ]
 
 
+@functools.cache
+def arguments_that_may_change(op: Any) -> list[tuple[int, str]]:
+    """Those, and what an op writes to without saying so, as batch norm does."""
+    info, names = torch._C._SchemaInfo(op._schema), argument_defaults(op)
+    return [(place, name) for place, name in enumerate(names) if info.is_mutable(name)]
+
+
 def below_inplace_or_view() -> Any:
     """A context in which ops bump no version counters."""
     return torch._C._AutoDispatchBelowADInplaceOrView()
@@ -69,3 +86,13 @@ def op_name(op: Any) -> str:
 def map_tensors(kind: type, function: Any, values: Any) -> Any:
     """The nested `values`, with `function` applied to each instance of `kind`."""
     return torch.utils._pytree.tree_map_only(kind, function, values)
+
+
+def tensors_in(values: Any) -> list[torch.Tensor]:
+    """Those among the nested `values`."""
+    return [x for x in torch.utils._pytree.tree_leaves(values) if isinstance(x, torch.Tensor)]
+
+
+def call_without_torch_function(func: Any, types: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+    """What a subclass without `__torch_function__` would do."""
+    return torch._C._disabled_torch_function_impl(func, types, args, kwargs)

@@ -65,3 +65,9 @@ def empty_subclass(kind: type, like: torch.Tensor, dtype: torch.dtype, device: A
     """A tensor of that class with the layout of `like` and no memory. Its ops go to Python."""
     layout = like.shape, like.stride(), like.storage_offset()
     return torch.Tensor._make_wrapper_subclass(kind, *layout, dtype=dtype, device=device)  # type: ignore[arg-type]
+
+
+def forbid_data_pointer(tensor: torch.Tensor, message: str) -> None:
+    """Any code that asks for the address of its memory raises this, where it would get null."""
+    storage = torch.Tensor.untyped_storage(tensor)
+    torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)

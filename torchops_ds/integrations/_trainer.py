@@ -9,7 +9,7 @@ from typing import Any
 import torch
 
 from .._checks import refuse
-from .._rules.muon.roles import groups_of
+from .._rules.muon.roles import ModelReader
 from .._values import Group
 from ..optim import FusedMuon
 from ..optim._base import FusedOptimizer
@@ -71,7 +71,7 @@ def _groups(trainer: Any, model: torch.nn.Module, cls: type, weight_decay: float
     decayed = set(trainer.get_decay_parameter_names(model))
     names = {param: name for name, param in model.named_parameters() if param.requires_grad}
     is_muon, groups = issubclass(cls, FusedMuon), []
-    for role in groups_of(model) if is_muon else [{"params": list(names)}]:
+    for role in ModelReader(model).groups() if is_muon else [{"params": list(names)}]:
         trained = [param for param in role["params"] if param in names]
         for decays in (True, False):
             members = [param for param in trained if (names[param] in decayed) == decays]

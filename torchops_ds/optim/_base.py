@@ -16,6 +16,7 @@ from .._checkpoint import float32_weights, load, save
 from .._checkpoint.after_load import AfterLoad
 from .._checkpoint.versions import FORMAT_VERSION
 from .._checks import refuse, switch
+from .._gradients import left_over
 from .._gradients.offload import GradientOffload
 from .._rules import options, unfinished
 from .._rules.rule_sets import RuleSet
@@ -222,6 +223,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             set_to_none = self.param_groups[0].get("set_grad_none", True)
         if not torch.compiler.is_compiling():
             self._context.follow_gradients()
+            left_over.forget(param for group in self.param_groups for param in group["params"])
             super().zero_grad(set_to_none)
             return
         for group in self.param_groups:  # torch's method would break the graph
@@ -296,9 +298,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context = self._context
 
         def make_storable(_: Any, saved: dict[str, Any]) -> None:
-            save.make_storable(
-                saved, self.param_groups, context.rules.buffers, context.copied_scales
-            )
+            groups, on_host = context.groups_to_save(), context.store.on_host
+            save.make_storable(saved, groups, context.rules, context.copied_scales, on_host)
 
         self._settle()
         with self.register_state_dict_post_hook(make_storable, prepend=True):
@@ -413,6 +414,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             settings["offload"] = store.budget
         if self._context.gradient_offload is not None:
             settings["offload_gradients"] = True
+        groups = self._context.groups_to_save()
+        if [g["rounding_seed"] for g in groups] != [g["rounding_seed"] for g in self.param_groups]:
+            settings["param_groups"] = groups
         if store.on_host:  # a pickle names no class of ours but the optimizer's
             settings["state"] = state_for(Store(), self.state)
         return {**super().__getstate__(), **settings}
@@ -433,6 +437,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             self._offload_gradients()
         self._context.reports.fit(self.param_groups)
         self._context.note_matrices(self.param_groups)
+        self._context.counts.look(self.param_groups, self.state, has_changed=True)
 
     def _begin(self, skipped: int) -> None:
         self._context = Context(self, self._rule_set(), skipped)
@@ -477,8 +482,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         self._context.adopt_state(self._context.groups_by_param())
 
     def _offload_gradients(self) -> None:
-        self._context.gradient_offload = GradientOffload(self._context.store.budget)
-        self._context.follow_gradients()
+        context = self._context
+        context.gradient_offload = GradientOffload(context.store.budget, context.places)
+        context.follow_gradients()
 
     @lasting_tensors()
     def _open_file(self, directory: Path, budget: int, offloads: bool = False) -> None:
@@ -502,8 +508,12 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             self._close_file()
             raise
 
+    def _groups_for(self, saved: dict[str, Any]) -> list[Group]:
+        """Those that a checkpoint is to be loaded into."""
+        return self.param_groups
+
     def _load(self, saved: dict[str, Any]) -> None:
-        context, groups = self._context, [*map(self._normalized, self.param_groups)]
+        context, groups = self._context, [*map(self._normalized, self._groups_for(saved))]
         checkpoint = load.read(
             context.name,
             saved,
@@ -522,6 +532,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context.store, context.after_load = store, after_load
         after_load.apply(state)
         context.copied_scales.note_a_load()
+        counts = [each["step"] for each in checkpoint.states.values()]
+        context.counts.after_load(checkpoint.groups, counts)
         unfinished.forget(context.step_counts())  # a distributed checkpoint is read into them
         context.tidy()
         context.follow_gradients()  # a framework may have swapped the parameters

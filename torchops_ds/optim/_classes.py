@@ -7,6 +7,7 @@ from torch.optim.optimizer import ParamsT
 from .._checks import refuse, switch
 from .._rules import rule_sets
 from .._rules.adafactor import AdafactorRules
+from .._torch.callers import is_within_distributed_checkpoint
 from .._values import Group, Scalar
 from ..swap._arguments import PathArgument, encoded_path
 from ._base import FusedOptimizer
@@ -378,6 +379,7 @@ class FusedAdagrad(FusedOptimizer):
 
     def state_dict(self) -> dict[str, Any]:
         # Torch's class demands a state for every parameter that can be trained.
+        # One rank alone may ask, so it draws nothing, unless a load will be read into the result.
         with self._context.lock:
-            self._context.create_state(self._context.trained())
+            self._context.create_state(self._context.trained(), is_within_distributed_checkpoint())
             return super().state_dict()

@@ -9,6 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._checks import refuse
 from .._rules import user_rules
+from .._state.buffers import Buffer
 from .._values import Group
 from ._base import FusedOptimizer
 
@@ -19,11 +20,14 @@ class State(NamedTuple):
     Args:
         never_negative: True for a variance. In 8 bits it then has twice the range, and never
             rounds to 0.
+        precise: True keeps it in float32, whatever `state_dtype` says. That is for a state that
+            holds weights, or that averages over thousands of steps: rounding would drown it.
 
     >>> states = {"mean": State(), "variance": State(never_negative=True)}
     """
 
     never_negative: bool = False
+    precise: bool = False
 
 
 class ElementwiseOptimizer(FusedOptimizer):
@@ -65,10 +69,13 @@ class ElementwiseOptimizer(FusedOptimizer):
         for name, state in cls.states.items():
             if not isinstance(state, State):
                 refuse(cls.__name__, f"states[{name!r}]", "a State()", repr(state))
-        signs = {name: state.never_negative for name, state in cls.states.items()}
+        buffers = [
+            Buffer(name, state.never_negative, is_wide=state.precise)
+            for name, state in cls.states.items()
+        ]
         taken = [*inspect.signature(FusedOptimizer.__init__).parameters, "format_version"]
         cls._rule_set = user_rules.rule_set_of(
-            cls.__name__, cls.update, signs, cls.hyperparameters, taken
+            cls.__name__, cls.update, buffers, cls.hyperparameters, taken
         )
 
     @staticmethod
@@ -94,4 +101,4 @@ class ElementwiseOptimizer(FusedOptimizer):
 
     def _admit(self, group: Group) -> None:
         super()._admit(group)
-        user_rules.try_out(self._context.rules, group)
+        self._context.rules.try_out(group)  # type: ignore[attr-defined]

@@ -6,8 +6,9 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
+from .._checkpoint import saved_roles
 from .._checks import refuse, shape_text, switch
-from .._rules.muon.roles import groups_of
+from .._rules.muon.roles import ModelReader
 from .._rules.muon.rule_set import ADAMW, MuonRules, dimensions, wants_muon
 from .._values import Group, Scalar
 from ._base import FusedOptimizer
@@ -29,8 +30,9 @@ class FusedMuon(FusedOptimizer):
             outcome. Or tensors or groups, as for any optimizer. A group's `use_muon` says whether
             its matrices are hidden layers, and its `matrices` whether a tensor of more dimensions
             is "stacked" matrices or a convolution's kernel that is "flattened" to one; a matrix
-            with a column for each output is "transposed". Its `row_splits` are the sizes of bands
-            of rows, such as Q, K and V, each of which is a matrix of its own.
+            with a column for each output is "transposed", and a stack of those
+            "stacked_transposed". Its `row_splits` are the sizes of bands of rows, such as Q, K and
+            V, each of which is a matrix of its own.
         lr, weight_decay, momentum, nesterov, ns_coefficients, eps, ns_steps, adjust_lr_fn: as for
             `torch.optim.Muon`. AdamW shares the first two. `ns_coefficients` may also be a triple
             for each step, or "polar_express".
@@ -52,7 +54,8 @@ class FusedMuon(FusedOptimizer):
     """
 
     _rule_set = MuonRules
-    _settings = ("_betas", "_names", "_may_be_mixed")
+    _settings = ("_betas", "_earlier_layout", "_may_be_mixed")
+    _earlier_layout: saved_roles.Layout = []  # noqa: RUF012
     _may_be_mixed = True
     """Whether matrices may stand beside vectors though no group says `use_muon`."""
 
@@ -89,13 +92,15 @@ class FusedMuon(FusedOptimizer):
             defaults["cautious_decay"] = True
         if use_muon is not None and not switch(type(self).__name__, "use_muon", use_muon):
             defaults["use_muon"] = False
-        self._was_told, self._names = use_muon is not None, {}
+        self._was_told = use_muon is not None
+        self._names: dict[int, str] = {}  # by id, as sharding may replace the parameters
         if isinstance(params, torch.nn.Module):
             if use_muon is not None:
                 expected = "None beside a model (to choose for yourself, pass groups of tensors)"
                 refuse(type(self).__name__, "use_muon", expected, use_muon)
-            self._names = {param: name for name, param in params.named_parameters()}
-            params = groups_of(params)
+            self._names = {id(param): name for name, param in params.named_parameters()}
+            self._earlier_layout = saved_roles.earlier_layout(params)
+            params = ModelReader(params).groups()
         super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)
         self._hide_betas()
 
@@ -115,20 +120,29 @@ class FusedMuon(FusedOptimizer):
         ]
         return f"{super().__repr__().removesuffix(')')}\nParameters\n{''.join(lines)})"
 
+    def __getstate__(self) -> dict[str, Any]:
+        params = (param for group in self.param_groups for param in group["params"])
+        names = {param: self._names[id(param)] for param in params if id(param) in self._names}
+        return {**super().__getstate__(), "_names": names}
+
     def __setstate__(self, state: dict[str, Any]) -> None:
-        super().__setstate__(state)
-        vars(self).setdefault("_names", {})
+        names = {id(param): name for param, name in state.get("_names", {}).items()}
+        super().__setstate__({**state, "_names": names or vars(self).get("_names", {})})
         self._hide_betas()
+
+    def _groups_for(self, saved: dict[str, Any]) -> list[Group]:
+        theirs = saved.get("param_groups", ())
+        return saved_roles.regrouped(self.param_groups, self._names, self._earlier_layout, theirs)
 
     def _describe(self, number: int, group: Group, index: int) -> str:
         param = group["params"][index]
-        name = self._names.get(param, f"param_groups[{number}]['params'][{index}]")
+        name = self._names.get(id(param), f"param_groups[{number}]['params'][{index}]")
         if "param_names" in group:
             name = group["param_names"][index]
         if torch.nn.parameter.is_lazy(param):
             return f"{name}: no shape yet"
         rule = "AdamW" if self._context.rules.rule_for(group, param) is ADAMW else "Muon"
-        if rule == "Muon" and (param.dim() > 2 or group.get("matrices") == "transposed"):
+        if rule == "Muon" and (param.dim() > 2 or "transposed" in (group.get("matrices") or "")):
             rule += f", {group.get('matrices') or 'flattened'}"
         if rule != "AdamW" and group.get("row_splits"):
             rule += f", split into {shape_text(group['row_splits'])}"

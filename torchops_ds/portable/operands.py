@@ -93,8 +93,8 @@ class Operands:
     stochastic: tuple[torch.dtype, ...]
     """The dtypes that are rounded at random."""
     codecs: list[Any]
-    scales: list[torch.Tensor]
-    """Both are empty unless the states are codes."""
+    scales: list[Any]
+    """Both are empty unless some states are codes. One that is not has None for its scales."""
     statistics: Sequence[torch.Tensor] = ()
     """Those of a factored rule, or the factors that have been made of them."""
     first: int = 0
@@ -106,7 +106,7 @@ class Operands:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
         self.count: Any = self.settings.step
         if self.step is not None:
-            self.count = self.step.reshape(()).to(self._dtype) + 1
+            self.count = random_bits.next_count(self.step.reshape(())).to(self._dtype)
 
     def in_runs(self) -> Iterator["Operands"]:
         """For a rule that takes each element alone."""
@@ -141,10 +141,15 @@ class Operands:
         return self.raw_grad.to(self._dtype) * self.settings.grad_shrink * self.settings.grad_factor
 
     def states(self) -> list[torch.Tensor]:
-        if not self.scales:
-            return [state.to(self._dtype) for state in self.stored]
-        every = zip(self.codecs, self.stored, self.scales, strict=True)
-        return [codec.decode(arrays) for codec, *arrays in every]
+        return [
+            self.codecs[i].decode([state, self.scales[i]])
+            if self._has_codes(i)
+            else state.to(self._dtype)
+            for i, state in enumerate(self.stored)
+        ]
+
+    def _has_codes(self, number: int) -> bool:
+        return bool(self.scales) and self.scales[number] is not None
 
     def safe_eps(self, eps: Scalar) -> Scalar:
         """TensorFacts::safe_eps in csrc/ops/common/rule.h."""
@@ -154,7 +159,7 @@ class Operands:
 
     def store_states(self, *values: torch.Tensor) -> None:
         for number, (state, value) in enumerate(zip(self.stored, values, strict=True)):
-            if self.scales:
+            if self._has_codes(number):
                 codes, scales = self.codecs[number].encode(value, self._draw())
                 self._store(state, codes)
                 self._store(self.scales[number], scales.view(self.scales[number].shape))
@@ -179,7 +184,7 @@ class Operands:
             self._store(self.param, param)
             self._store(weight, extra)
         if self.step is not None:
-            self._store(self.step, self.step + 1)
+            self._store(self.step, self.count.view(self.step.shape))
 
     def _draw(self) -> torch.Tensor:
         if self.bits is None:

@@ -122,6 +122,7 @@ class AdamWorker(FusedAdam):
             if not self._store.drain(0, deadline - time.monotonic()):
                 return False
             edited = self._store.deliver(self.state)
+            self._context.end_step()
         finally:
             self._context.lock.release()
         if edited:
@@ -239,6 +240,7 @@ class AdamWorker(FusedAdam):
         @torch.no_grad()
         def launch() -> None:
             self._store.launch(slot, chosen, self.state, inputs)
+            context.end_step()
             self._context.reports.note_controls(controls)
 
         return launch

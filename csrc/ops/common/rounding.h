@@ -29,7 +29,7 @@ struct RandomStream {
   // rounding_key: the stream's id in the high half, the first element's position in the low.
   TORCHOPS_INLINE RandomStream(uint64_t rounding_key, double step) {
     const auto id = static_cast<uint32_t>(rounding_key >> 32);
-    const auto count = static_cast<uint32_t>(step);
+    const auto count = static_cast<uint32_t>(static_cast<uint64_t>(step));
     key = scramble(count, scramble(id, 0x9e3779b9u));
     start = scramble(id, scramble(count, 0x85ebca6bu)) + static_cast<uint32_t>(rounding_key);
   }
@@ -71,22 +71,25 @@ TORCHOPS_INLINE float from_bits(uint32_t bits) {
   return x;
 }
 
-// One of the two nearest bfloat16 values, each with the chance that makes the mean exact.
+// One of the two nearest bfloat16 values, each with the chance that makes the mean exact. Nothing
+// is carried from the largest on, so that a finite value stays finite, and a NaN a NaN.
 template <class V, class U>
 TORCHOPS_INLINE V round_to_bfloat16(V x, U dither) {
-  // The carry could turn a NaN into something else.
-  return select(x == x, from_bits((to_bits(x) + dither) & U(0xffff0000u)), x);
+  const V size = from_bits(to_bits(x) & U(0x7fffffffu)), largest(0x1.fep127f);
+  const V carried = select(size < largest, from_bits(to_bits(x) + dither), x);
+  return from_bits(to_bits(carried) & U(0xffff0000u));
 }
 
 // The same for float16. Its subnormals are spaced like the octave above them, so they are lifted
-// into that octave, rounded there, and lowered again.
+// into that octave, rounded there, and lowered again. What lies beyond the largest is left to be
+// rounded to nearest, so that a real overflow still shows.
 template <class V, class U>
 TORCHOPS_INLINE V round_to_float16(V x, U dither) {
   const U sign = to_bits(x) & U(0x80000000u);
   const V size = from_bits(to_bits(x) ^ sign), smallest_normal(0x1p-14f);
   const V lift = select(size < smallest_normal, smallest_normal, V(0));
   const V rounded = from_bits((to_bits(size + lift) + (dither >> 3)) & U(0xffffe000u)) - lift;
-  return select(x == x, from_bits(to_bits(rounded) ^ sign), x);
+  return select(size < V(65504.0f), from_bits(to_bits(rounded) ^ sign), x);
 }
 
 }  // namespace torchops

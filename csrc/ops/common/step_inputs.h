@@ -5,6 +5,7 @@
 #include <span>
 
 #include "ops/common/batch.h"
+#include "ops/common/rounding.h"
 
 namespace torchops {
 
@@ -56,6 +57,14 @@ TORCHOPS_INLINE double unscaled_norm(double shrunk_squares, double grad_scale) {
   return sqrt(shrunk_squares) / (grad_scale * shrink_for(grad_scale));
 }
 
+// A float32 count cannot grow by 1 beyond 2^24, and with a count that stands still the random bits
+// would repeat. So from there it goes round and round through the floats of its octave.
+TORCHOPS_INLINE float next_count(float count) {
+  constexpr uint32_t kMantissa = 0x7fffff;
+  const uint32_t bits = to_bits(count);
+  return count < 0x1p24f ? count + 1 : from_bits((bits & ~kMantissa) | ((bits + 1) & kMantissa));
+}
+
 struct StepInputs {
   int rule = 0;
   Scalar inputs[kMaxInputs];  // as the rule declares them
@@ -83,7 +92,7 @@ struct StepInputs {
 
   // The step that a slot is about to take. Counts advance only after the last pass.
   TORCHOPS_INLINE double step_of(const Slot& slot) const {
-    return slot.step ? static_cast<double>(*slot.step) + 1 : step;
+    return slot.step ? next_count(*slot.step) : step;
   }
 };
 

@@ -65,7 +65,7 @@ class Pass {
 
   void advance_steps() const {
     for (const Slot& slot : batch_.slots) {
-      if (slot.step) *slot.step += 1;
+      if (slot.step) *slot.step = next_count(*slot.step);
     }
   }
 

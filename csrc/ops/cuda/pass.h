@@ -60,7 +60,7 @@ struct Prepare {
                    RandomStream(job.slot.rounding_key, facts.step), settings.skip};
     // The pass that moves the weights is the last of its step.
     if (contains(Rule<float>::kWrites, kWeight) && job.slot.step && !settings.skip) {
-      *job.slot.step += 1;
+      *job.slot.step = static_cast<float>(step);
     }
   }
 };

@@ -8,9 +8,6 @@
 namespace torchops {
 namespace {
 
-// A float32 count stops growing here, and the random bits of stochastic rounding would repeat.
-constexpr float kMaxStochasticSteps = 1 << 24;
-
 void expect_one_element(const char* op, const View& view) {
   if (view.numel != 1)
     refuse(op, view.argument, "one element", "shape " + shape_text(view.sizes()));
@@ -169,19 +166,14 @@ void Call::add_statistics(const View& lead, const Member& member) {
   batch_.statistics.push_back(found);
 }
 
-float* Call::step_count(const Operand& found, bool stochastic) {
+float* Call::step_count(const Operand& found) {
   expect_usable(found, host_state_);
   const ArgumentName name = found.view.argument;
   if (found.view.dtype != DType::kFloat32) refuse(op_, name, "float32", found.dtype_name);
   expect_one_element(op_, found.view);
   overlap_.add(found.view, true);
   auto* count = reinterpret_cast<float*>(found.view.data);
-  if (found.readable) {
-    checked(op_, name, *count, kNonNegative);
-    if (stochastic && *count >= kMaxStochasticSteps) {
-      refuse(op_, name, "fewer than 16777216 steps with stochastic rounding", number_text(*count));
-    }
-  }
+  if (found.readable) checked(op_, name, *count, kNonNegative);
   return count;
 }
 
@@ -284,7 +276,7 @@ void Call::add(const Member& member) {
            "none");
   }
   slot.rounding_key = member.rounding_key.value_or(0);
-  if (member.step) slot.step = step_count(*member.step, slot.format.draws());
+  if (member.step) slot.step = step_count(*member.step);
   slot.numel = lead.numel;
   if (member.column_statistics) add_statistics(lead, member);
   const bool row_major = slot.format.has_codes() || member.column_statistics;

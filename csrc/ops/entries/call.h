@@ -72,7 +72,7 @@ class Call {
   uint8_t* scales_of(const View& codes, const Operand& found);
   char* statistics_of(const View& lead, const Operand& found, int64_t summed_dim);
   void add_statistics(const View& lead, const Member& member);
-  float* step_count(const Operand& found, bool stochastic);
+  float* step_count(const Operand& found);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
   void add_from_lists(const Arguments& arguments);
 

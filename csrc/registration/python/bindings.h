@@ -12,6 +12,7 @@ namespace torchops {
 
 void bind_errors(pybind11::module_& module);
 void bind_core(pybind11::module_& module);
+void bind_counts(pybind11::module_& module);
 void bind_gather(pybind11::module_& module);
 void bind_swap(pybind11::module_& module);
 void bind_zenflow(pybind11::module_& module);

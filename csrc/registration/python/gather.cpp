@@ -1,8 +1,6 @@
 // Walks an optimizer's groups and state for the arguments of `_packed_step_`. It refuses nothing:
 // where that op cannot take the step, it says why, and the planner chooses the list ops. Which keys
 // a state has is Python's knowledge, which it asks for. See Note [The packed step].
-#undef TORCH_TARGET_VERSION  // DLPack is a stable ABI of its own, but torch's copy is fenced off
-#include <ATen/dlpack.h>
 #include <pybind11/stl.h>
 
 #include <algorithm>
@@ -16,11 +14,10 @@
 #include "ops/common/rules.h"
 #include "ops/entries/layout.h"
 #include "registration/python/bindings.h"
+#include "registration/python/inspector.h"
 
 namespace torchops {
 namespace {
-
-namespace py = pybind11;
 
 constexpr DType kFloats[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64};
 
@@ -39,100 +36,23 @@ void require(bool usual, const char* reason) {
   throw Unusual{reason};
 }
 
-py::str interned(std::string_view text) {
-  return py::reinterpret_steal<py::str>(PyUnicode_InternFromString(std::string(text).c_str()));
-}
-
 bool operator==(DLDevice a, DLDevice b) {
   return a.device_type == b.device_type && a.device_id == b.device_id;
 }
 
-// A tensor's metadata, which lasts until Python code runs.
-struct Seen : DLTensor {
-  uintptr_t address() const { return reinterpret_cast<uintptr_t>(data) + byte_offset; }
-
-  DType type() const {
-    if (dtype.code == kDLBfloat) return DType::kBFloat16;
-    if (dtype.code == kDLUInt && dtype.bits == 8) return DType::kByte;
-    if (dtype.code == kDLInt && dtype.bits <= 16)
-      return dtype.bits == 8 ? DType::kInt8 : DType::kInt16;
-    if (dtype.code != kDLFloat) return DType::kOther;
-    return dtype.bits == 32   ? DType::kFloat32
-           : dtype.bits == 16 ? DType::kFloat16
-                              : DType::kFloat64;
-  }
-
-  int64_t numel() const {
-    int64_t count = 1;
-    for (int d = 0; d < ndim; ++d) count *= shape[d];
-    return count;
-  }
-
-  // One past its last byte.
-  uintptr_t end() const {
-    int64_t last = 0;
-    for (int d = 0; d < ndim; ++d) last += (shape[d] - 1) * strides[d];
-    return address() + (last + 1) * size_of(type());
-  }
-
-  bool is_laid_out_like(const Seen& other) const {
-    if (ndim != other.ndim) return false;
-    for (int d = 0; d < ndim; ++d) {
-      if (shape[d] != other.shape[d] || (shape[d] > 1 && strides[d] != other.strides[d])) {
-        return false;
-      }
-    }
-    return true;
-  }
-
-  bool is_contiguous() const {
-    int64_t count = 1;
-    for (int d = ndim - 1; d >= 0; count *= shape[d--]) {
-      if (shape[d] > 1 && strides[d] != count) return false;
-    }
-    return true;
-  }
-};
-
-// Looks at plain tensors, through the C interface that torch offers for DLPack.
-class Inspector {
- public:
-  Inspector() {
-    const py::module_ torch = py::module_::import("torch");
-    tensor_ = torch.attr("Tensor");
-    parameter_ = torch.attr("nn").attr("Parameter");
-    api_ = py::capsule(tensor_.attr("__dlpack_c_exchange_api__"));
-    if (api_->header.version.major != DLPACK_MAJOR_VERSION) api_ = nullptr;
-  }
-
-  bool is_plain(py::handle object) const {
-    const py::handle type = py::type::handle_of(object);
-    return type.is(tensor_) || type.is(parameter_);
-  }
-
-  std::optional<Seen> try_look(py::handle tensor) const {
-    Seen seen;
-    if (!api_ || !is_plain(tensor)) return std::nullopt;
-    if (api_->dltensor_from_py_object_no_sync(tensor.ptr(), &seen) == 0) return seen;
-    PyErr_Clear();
-    return std::nullopt;
-  }
-
+// Gives up on the packed call where it cannot look.
+struct StrictInspector : Inspector {
   Seen look(py::handle tensor) const {
     const std::optional<Seen> seen = try_look(tensor);
     require(seen.has_value(), kOddTensor);
     return *seen;
   }
-
- private:
-  py::object tensor_, parameter_;
-  const DLPackExchangeAPI* api_;
 };
 
 // Finds the buffer that an array lies in, and lists those that were needed.
 class PackFinder {
  public:
-  PackFinder(const Inspector& inspector, const py::list& packs) {
+  PackFinder(const StrictInspector& inspector, const py::list& packs) {
     for (const py::handle pack : packs) {
       const Seen seen = inspector.look(pack);
       known_.push_back({seen.address(), seen.address() + seen.numel(), pack});
@@ -549,7 +469,7 @@ class Gatherer {
 
   const Declaration& declared_;
   const std::vector<py::object> format_options_;
-  const Inspector inspector_;
+  const StrictInspector inspector_;
   std::vector<Key> keys_;
   std::vector<GroupFormat> formats_;
   const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),

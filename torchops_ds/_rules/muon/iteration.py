@@ -10,7 +10,7 @@ Triple = tuple[float, ...]
 
 _MOST_STEPS = 99
 _ADJUSTMENTS = ("original", "match_rms_adamw", "spectral_unclamped")
-_LAYOUTS = ("stacked", "flattened", "transposed")
+_LAYOUTS = ("stacked", "flattened", "transposed", "stacked_transposed")
 
 # From Amsel et al., "The Polar Express" (arXiv 2505.16932), for singular values from 0.001 to 1.
 _POLAR_EXPRESS = (
@@ -101,12 +101,17 @@ class Iteration(NamedTuple):
     @property
     def is_stacked(self) -> bool:
         """Whether the last two dimensions are a matrix. If not, the whole tensor is one."""
-        return self.matrices == "stacked"
+        return self.matrices in ("stacked", "stacked_transposed")
+
+    @property
+    def is_transposed(self) -> bool:
+        """Whether a matrix has a column for each output neuron."""
+        return self.matrices in ("transposed", "stacked_transposed")
 
     @property
     def row_dim(self) -> int:
         """The dimension that has an index for each output neuron."""
-        return -2 if self.is_stacked else int(self.matrices == "transposed")
+        return (-2 if self.is_stacked else 0) + self.is_transposed
 
     def triples(self) -> list[Triple]:
         """The coefficients of each step."""

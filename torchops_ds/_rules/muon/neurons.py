@@ -23,6 +23,7 @@ VARIANCES = {
     "flattened": Buffer("row_variance", shape=lambda s: (*s[:1], *[1] * (len(s) - 1))),
     "stacked": Buffer("stacked_row_variance", shape=lambda s: (*s[:-1], 1)),
     "transposed": Buffer("column_variance", shape=lambda s: (1, *s[1:])),
+    "stacked_transposed": Buffer("stacked_column_variance", shape=lambda s: (*s[:-2], 1, *s[-1:])),
 }
 """For each value of `matrices`, the buffer that has a number for each neuron."""
 
@@ -34,13 +35,13 @@ def check_beta(owner: str, beta: Any) -> None:
 
 def _column_dims(iteration: Iteration, dims: int) -> list[int]:
     if iteration.is_stacked:
-        return [dims - 1]
+        return [dims - 1 - iteration.is_transposed]
     return [dim for dim in range(dims) if dim != iteration.row_dim]
 
 
 def _square_sums(update: torch.Tensor, dims: list[int]) -> torch.Tensor:
-    if dims == [0]:  # torch's norm is slow down the columns
-        return update.square().sum(0, keepdim=True)
+    if dims == [update.dim() - 2]:  # torch's norm is slow down the columns
+        return update.square().sum(dims, keepdim=True)
     return torch.linalg.vector_norm(update, dim=dims, keepdim=True).square_()
 
 

@@ -91,7 +91,7 @@ def _orthogonalize_alike_(
     x = _normalize_(x.reshape(-1, rows, columns).contiguous(), iteration.eps, unit).to(dtype)
     if dtype.itemsize == 2 and any(padding):
         x = torch.nn.functional.pad(x, (0, padding[0], 0, padding[1]))
-    sides = (columns, rows) if iteration.matrices == "transposed" else (rows, columns)
+    sides = (columns, rows) if iteration.is_transposed else (rows, columns)
     factor = iteration.rate_factor(*sides) / unit
     for member, matrix in zip(members, _iterate(x, iteration)[:, :rows, :columns], strict=True):
         member.copy_(matrix.view(member.shape))

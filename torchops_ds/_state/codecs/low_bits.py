@@ -75,11 +75,15 @@ class ExtraBits(LowBits):
 
     def as_master(self, weight: Tensor, stored: Tensor) -> Tensor:
         """The whole weight, moved by float32's last place where torch would round it elsewhere."""
-        whole = self.whole(weight, stored)
+        whole = self._unless_pruned(weight, stored)
         return torch.where(whole.bfloat16() == weight, whole, whole.nextafter(weight.float()))
 
     def exported(self, weight: Tensor, stored: Tensor) -> Tensor:
-        return self.as_master(weight, stored) if self.dropped else self.whole(weight, stored)
+        return (self.as_master if self.dropped else self._unless_pruned)(weight, stored)
+
+    def _unless_pruned(self, weight: Tensor, stored: Tensor) -> Tensor:
+        """Bits beside a weight of 0 are left from before an edit, or stand for less than 1e-40."""
+        return self.whole(weight, stored * (weight != 0))
 
     def imported(self, whole: Tensor) -> tuple[Tensor, Tensor]:
         # Only a step's way of breaking ties keeps 16 bits exact.
