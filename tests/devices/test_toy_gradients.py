@@ -1,5 +1,6 @@
 """Offloaded gradients, and resuming, on a device whose copies finish as late as they may."""
 
+import gc
 from unittest import mock
 
 import pytest
@@ -81,6 +82,7 @@ def peaks_of_two_passes():
     peaks = []
     with FusedSGD(layer.parameters(), **{**OFFLOAD, "buffer_bytes": MIB}), late_copies():
         for _ in range(2):
+            gc.collect()
             torch.accelerator.reset_peak_memory_stats()
             before = torch.accelerator.memory_allocated()
             layer(torch.ones(1, 1024).to("toy")).sum().backward()

@@ -129,8 +129,8 @@ def accumulated(engine, kind, sync=True, **options):
                 model.set_requires_gradient_sync(syncs)
             with contextlib.nullcontext() if syncs or engine == "fsdp2" else model.no_sync():
                 loss_at(model, step + number, part, parts).backward()
-        if options.get("offload_gradients") and engine != "ddp with views":
-            assert not any(map(holds_a_gradient, model.parameters()))
+        if options.get("offload_gradients"):  # DDP owns its gradients
+            assert {*map(holds_a_gradient, model.parameters())} == {engine != "fsdp2"}
         if "max_grad_norm" not in options:
             torch.nn.utils.clip_grad_norm_(model.parameters(), training.MAX_GRAD_NORM)
         optimizer.step()

@@ -3,7 +3,6 @@
 import pytest
 import torch
 from torch.distributed.tensor import Replicate, Shard, distribute_tensor
-from torch.distributed.tensor.debug import CommDebugMode
 
 from torchops_ds.optim import FusedAdafactor
 
@@ -55,9 +54,9 @@ def all_reduces_of_a_step(max_grad_norm):
     for param in params:
         param.grad = ones(param.shape)
     optimizer = FusedAdafactor([{"params": [p]} for p in params], max_grad_norm=max_grad_norm)
-    with CommDebugMode() as mode:
+    with torch.profiler.profile() as profile:  # a dispatch mode would see one opaque op
         optimizer.step()
-    return mode.get_total_counts()
+    return sum(event.name == "gloo:all_reduce" for event in profile.events())
 
 
 def test_the_all_reduces_that_the_docs_count(two_ranks):

@@ -166,7 +166,8 @@ def test_a_pickle_that_names_the_first_releases_module():
 def test_a_step_bumps_every_version(device, make):
     optimizer = train(build(make, "masters", device), [0])
     param = params_of(optimizer)[0]
-    written = [param, *optimizer.state[param].values()]
+    # A count keeps its version for the edits of others, which is how those are noticed.
+    written = [param, *(value for key, value in optimizer.state[param].items() if key != "step")]
     versions, loss = [tensor._version for tensor in written], param.square().sum()
     optimizer.step()
     assert all(tensor._version > old for tensor, old in zip(written, versions, strict=True))

@@ -74,6 +74,7 @@ def test_update_never_sees_more_than_a_piece():
 def test_a_compiled_step_fuses_it_in_one_graph_for_all_sizes_and_rates(fresh_compiler, mode):
     from torch._dynamo.utils import counters
 
+    counters.clear()
     fused, eager = large(mode), large(mode)
     step = torch.compile(fused.step, fullgraph=True, backend="eager")
     graphs = []

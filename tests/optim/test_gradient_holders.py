@@ -2,6 +2,7 @@
 
 import contextlib
 import gc
+import threading
 import warnings
 import weakref
 
@@ -159,3 +160,17 @@ def test_two_optimizers_may_share_one_pass():
                 sum(params).sum().backward()
             plain.step(), plain.zero_grad()
     assert torch.cat(params).tolist() == [-2] * 6
+
+
+def test_dynamo_in_another_thread_changes_no_count(fresh_compiler):
+    param, inside, done = nn.Parameter(torch.zeros(4)), threading.Event(), threading.Event()
+    waits = torch.compile(lambda: torch.compiler.disable(lambda: (inside.set(), done.wait()))())
+    with FusedSGD([param], **OFFLOAD) as optimizer:
+        for is_running in (False, True):
+            if is_running:
+                (thread := threading.Thread(target=waits)).start()
+                assert inside.wait(60)
+            optimizer.zero_grad(), (2 * param).sum().backward()
+            was_kept = holds_a_gradient(param)
+        done.set(), thread.join()
+    assert not was_kept

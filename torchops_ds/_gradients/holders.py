@@ -28,9 +28,10 @@ def _exceed(counts: Counts, usual: Counts) -> bool:
 
 
 def _counts_of_grad(param: Any) -> Counts:
+    whole = references.counts(lambda: param.grad)
     if _shards.is_sharded(param.grad):
-        return references.counts(_shards.local(param.grad)) + references.counts(param.grad)
-    return references.counts(param.grad)
+        return references.counts(lambda: _shards.local(param.grad)) + whole
+    return whole
 
 
 def _probe() -> torch.Tensor:
@@ -52,7 +53,7 @@ def usual_in_accumulation() -> Counts:
     class Probe(torch.Tensor):
         @classmethod
         def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
-            seen.append(references.counts(args[1]))
+            seen.append(references.counts(lambda: args[1]))
             return args[0]
 
     with torch.inference_mode(False), torch.enable_grad(), unintercepted():

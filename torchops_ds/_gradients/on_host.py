@@ -68,7 +68,7 @@ class HostGradient(StandIn):
     def __torch_dispatch__(cls, op: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:  # type: ignore[override]
         if op is aten.add_.Tensor and not kwargs and _is_another_gradient(*args):
             # Whoever else holds it may write to it again before it has been sent.
-            counts, in_backward = references.counts(args[1]), current_backward_pass() != -1
+            counts, in_backward = references.counts(lambda: args[1]), current_backward_pass() != -1
             is_safe = args[1].is_cpu or (in_backward and holders.is_only_autograds(counts))
             total = args[0].total
             total.mover.add(total, args[1] if is_safe else args[1].clone(), is_first=False)

@@ -3,6 +3,7 @@
 import collections
 import copy
 import sys
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -13,8 +14,12 @@ OF_THE_TENSOR = 2
 """So many of the counts are the tensor's own. The others are those of its memory."""
 
 
-def counts(tensor: Any) -> Counts:
-    """The references from Python and from C++ to the tensor, to its storage, and to its base."""
+def counts(get: Callable[[], Any]) -> Counts:
+    """The references from Python and from C++ to a tensor, to its storage, and to its base.
+
+    The tensor is no argument, as Python holds one once more while Dynamo runs in any thread.
+    """
+    tensor = get()
     own = sys.getrefcount(tensor), tensor._use_count()
     if tensor.layout is not torch.strided:
         return own
