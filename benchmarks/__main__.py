@@ -18,6 +18,7 @@ SUITES = [
     "memory",
     "fitting",
     "under_trainer",
+    "weights_on_host",
     "muon",
     "more_rules",
     "compile_time",

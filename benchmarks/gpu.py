@@ -19,7 +19,7 @@ from torchops_ds.optim import (
     FusedSGD,
 )
 
-from . import gpu_offload, peers
+from . import gpu_offload, gpu_weights, peers
 from .harness import Contender, Result, compare
 from .peers import MAX_GRAD_NORM, SEVEN_BYTES
 from .workloads import GPT2, GPT2_MATRICES, SMALL, Shapes, parameters
@@ -151,3 +151,5 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
         yield gpu_offload.measure(shapes, DEVICE, options.rounds)
     if options.only in gpu_offload.BACKWARD_TITLE:
         yield gpu_offload.measure_backward(shapes, DEVICE, options.rounds)
+    if options.only in gpu_weights.TITLE:
+        yield gpu_weights.measure(DEVICE, options.rounds)

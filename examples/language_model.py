@@ -21,6 +21,7 @@ def built_in_text() -> str:
 def load_model(name: str) -> tuple[torch.nn.Module, Encoder]:
     """A pretrained model with its tokenizer, or for 'tiny' a new GPT-2 that reads bytes."""
     transformers.logging.set_verbosity_error()
+    transformers.logging.disable_progress_bar()
     if name == "tiny":
         config = transformers.GPT2Config(
             vocab_size=256, n_positions=LENGTH, n_embd=64, n_layer=2, n_head=2

@@ -106,16 +106,9 @@ def test_muon_from_scratch_reaches_the_loss_of_torchs(tmp_path):
 
 
 @pytest.mark.slow
-def test_distilgpt2_learns_alike_in_each_way_of_saving_memory(tmp_path):
+def test_smollm2_learns_alike_in_each_way_and_in_less_than_its_weights(tmp_path):
     output = run_python("examples/does_not_fit.py", "--swap-dir", tmp_path, timeout=1800).stdout
-    rows = re.findall(r"([\d.]+) bytes a parameter; loss ([\d.]+) to ([\d.]+)", output)
-    (plain, inside, offloaded, both, in_file), before, after = (
-        [*map(float, column)] for column in zip(*rows, strict=True)
-    )
-    assert (
-        inside < plain
-        and offloaded < plain - 3
-        and both == in_file == pytest.approx(inside - 3, abs=0.5)
-    )
-    assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.05
-    assert after[0] == after[1] and after[2] == after[3] == after[4]
+    rows = re.findall(r"([\d.]+) times the weights; loss ([\d.]+) to ([\d.]+)", output)
+    peaks, before, after = ([*map(float, column)] for column in zip(*rows, strict=True))
+    assert peaks[0] > peaks[1] > peaks[2] > 1 > peaks[3] == peaks[4]
+    assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.01

@@ -71,6 +71,14 @@ def has_native_kernel(name: str, device: torch.device) -> bool:
     return dispatcher.kernel_source(qualified(name), device).endswith("registration/kernels.h")
 
 
+def kind_of_kernel(name: str, device: torch.device) -> str:
+    """Whose kernel tensors on `device` reach."""
+    if has_native_kernel(name, device):
+        return "native"
+    is_ours = dispatcher.kernel_source(qualified(name), device) == __file__
+    return "portable" if is_ours else "a vendor's"
+
+
 def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:
     """Register `kernel`, unless another package has one for this op and dispatch key."""
     if name in _served_elsewhere and key in ("CUDA", "PrivateUse1", _EXPLICIT):

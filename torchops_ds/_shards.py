@@ -24,6 +24,24 @@ def local(tensor: Any) -> torch.Tensor:
     return shard_of(tensor) if is_sharded(tensor) else tensor
 
 
+def are_on_the_host(param: Any) -> bool:
+    """Whether FSDP2 keeps a DTensor's shards on the host, and computes on another device."""
+    return is_sharded(param) and param.is_cpu and param.device_mesh.device_type != "cpu"
+
+
+def is_a_whole_share(param: Any) -> bool:
+    """Whether this rank's shard is as long as the first rank's."""
+    return len(local(param)) == -(-len(param) // Sharding(param).ranks())
+
+
+def gathered(tensor: Any) -> torch.Tensor:
+    """All of a DTensor. Its shards travel on the mesh's device, as NCCL takes no CPU tensors."""
+    if not is_sharded(tensor):
+        return tensor
+    travelling = local(tensor).to(tensor.device_mesh.device_type)
+    return dtensor_like(tensor, travelling).full_tensor().to(local(tensor).device)  # type: ignore[attr-defined]
+
+
 def spread_like(param: torch.Tensor, part: torch.Tensor) -> torch.Tensor:
     return dtensor_like(param, part) if is_sharded(param) else part
 

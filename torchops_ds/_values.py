@@ -1,5 +1,7 @@
 """Values as people give them, from NumPy or a config library, as the ones that a group keeps."""
 
+import ast
+import contextlib
 import numbers
 import operator
 from collections.abc import Mapping, Sequence
@@ -10,6 +12,28 @@ import torch
 Group = dict[str, Any]
 """One of an optimizer's `param_groups`."""
 Scalar = float | torch.Tensor
+
+_WORDS = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
+_WORDS.update(dict.fromkeys(["none", "null"]))  # type: ignore[arg-type]
+
+
+def from_text(value: Any) -> Any:
+    """A number, a switch or a list of those, from a config that has left it a string.
+
+    Any other value comes back as it is, for the checks to judge.
+    """
+    if isinstance(value, Sequence) and not isinstance(value, str | bytes):
+        items = [*map(from_text, value)]
+        return value if all(map(operator.is_, items, value)) else tuple(items)
+    if not isinstance(value, str):
+        return value
+    if (word := value.strip().lower()) in _WORDS:
+        return _WORDS[word]
+    for parse in (int, float, ast.literal_eval):
+        with contextlib.suppress(ValueError, TypeError, SyntaxError):
+            parsed = parse(value.strip())
+            return parsed if isinstance(parsed, int | float | tuple | list) else value
+    return value
 
 
 def plain(value: Any) -> Any:

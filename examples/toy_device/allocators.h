@@ -102,7 +102,9 @@ struct DeviceAllocator final : c10::DeviceAllocator {
 // Like torch's own, it rounds each block up to a power of two.
 struct PinnedAllocator final : c10::Allocator {
   c10::DataPtr allocate(size_t size) override {
-    void* memory = pinned_ledger.allocate(c10::llvm::PowerOf2Ceil(size));
+    size = c10::llvm::PowerOf2Ceil(size);
+    void* memory = pinned_ledger.allocate(size);
+    if (size) std::memset(memory, 0xff, size);  // pinning takes every page at once
     return {memory, memory, [](void* p) { pinned_ledger.free(p); }, c10::DeviceType::CPU};
   }
   void copy_data(void* to, const void* from, size_t size) const override {

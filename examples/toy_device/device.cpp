@@ -1,5 +1,6 @@
 // A whole PrivateUse1 back end: memory, copies and views. Arithmetic falls back to the CPU's.
 #include <ATen/EmptyTensor.h>
+#include <ATen/autocast_mode.h>
 #include <ATen/core/LegacyTypeDispatch.h>
 #include <ATen/detail/PrivateUse1HooksInterface.h>
 #include <ATen/native/CPUFallback.h>
@@ -175,6 +176,17 @@ TORCH_LIBRARY_IMPL(aten, PrivateUse1, m) {
 
 TORCH_LIBRARY_IMPL(_, PrivateUse1, m) {
   m.fallback(torch::CppFunction::makeFromBoxedFunction<&fallback>());
+}
+
+// Autocast narrows the products, and leaves every other op alone.
+TORCH_LIBRARY_IMPL(aten, AutocastPrivateUse1, m){
+    KERNEL_PRIVATEUSEONE(linear, lower_precision_fp)
+        KERNEL_PRIVATEUSEONE(matmul, lower_precision_fp)
+            KERNEL_PRIVATEUSEONE(addmm, lower_precision_fp)
+                KERNEL_PRIVATEUSEONE(scaled_dot_product_attention, lower_precision_fp)}
+
+TORCH_LIBRARY_IMPL(_, AutocastPrivateUse1, m) {
+  m.fallback(torch::CppFunction::makeFallthrough());
 }
 
 TORCH_LIBRARY(toy, m) {

@@ -3,6 +3,7 @@
 import contextlib
 import importlib
 import io
+import os
 import warnings
 
 import torch
@@ -66,3 +67,7 @@ def check(*arguments):
 
     with contextlib.redirect_stdout(io.StringIO()) as output:
         return main(["check", *arguments]), output.getvalue()
+
+
+def set_environment(variables):
+    os.environ.update(variables)

@@ -1,5 +1,6 @@
 """`use_in_trainer`, and the Hugging Face Trainer without it. Nothing is downloaded."""
 
+import copy
 import re
 from unittest import mock
 
@@ -8,9 +9,18 @@ import torch
 
 from tests.distributed.training import assert_same, snapshot
 from tests.support.process import run_python
-from tests.support.training import SEVEN_BYTES
+from tests.support.training import SEVEN_BYTES, ElementwiseAdam
+from torchops_ds._rules.muon.roles import ModelReader
 from torchops_ds.integrations import use_in_trainer
-from torchops_ds.optim import FusedAdagrad, FusedAdamW, FusedLamb, FusedLion, FusedMuon, FusedSGD
+from torchops_ds.optim import (
+    FusedAdafactor,
+    FusedAdagrad,
+    FusedAdamW,
+    FusedLamb,
+    FusedLion,
+    FusedMuon,
+    FusedSGD,
+)
 from torchops_ds.zenflow import AdamWorker
 
 OFFLOAD = {"cpu_offload": True, "offload_gradients": True}
@@ -178,6 +188,142 @@ def test_a_subclass_and_what_is_refused(tmp_path):
     ]:
         with pytest.raises(ValueError, match=words):
             use_in_trainer(*arguments, **options)
+
+
+def assert_same_weights(ours, theirs, atol=1e-6):
+    for trainer in (ours, theirs):
+        torch.manual_seed(0)
+        trainer.train()
+    torch.testing.assert_close(
+        ours.model.state_dict(), theirs.model.state_dict(), rtol=0, atol=atol
+    )
+
+
+@pytest.mark.parametrize(
+    ("kind", "settings"),
+    [
+        (FusedAdafactor, {"optim": "adafactor"}),
+        (FusedSGD, {"optim": "sgd", "optim_args": "momentum=0.9, nesterov=true"}),
+        (FusedAdagrad, {"optim": "adagrad", "optim_args": "eps=1e-3"}),
+        (ElementwiseAdam, {}),
+    ],
+)
+def test_each_rule_takes_the_steps_of_the_trainers_own(tmp_path, kind, settings):
+    ours, theirs = (make_trainer(tmp_path, **settings) for _ in range(2))
+    for trainer in (ours, theirs):  # a key's bias has gradients of pure noise
+        for block in trainer.model.transformer.h:
+            block.attn.c_attn.bias.requires_grad_(False)
+    use_in_trainer(ours, kind)
+    assert_same_weights(ours, theirs, atol=1e-5)
+
+
+def test_muons_updates_have_adamws_size(tmp_path):
+    def size_of_a_step(kind):
+        trainer = make_trainer(tmp_path, max_steps=1, warmup_steps=0, weight_decay=0)
+        before = (weight := trainer.model.transformer.h[0].mlp.c_proj.weight).detach().clone()
+        use_in_trainer(trainer, kind)
+        trainer.train()
+        return (weight - before).square().mean().sqrt().item() / SETTINGS["learning_rate"]
+
+    assert 0.13 < size_of_a_step(FusedMuon) < 0.25
+
+
+@pytest.mark.parametrize("style", ["its own AdamW", "the static method", "optimizer_dict"])
+def test_the_groups_of_a_subclass_are_trained_at_their_rates(tmp_path, style):
+    import transformers
+
+    class Weighted(transformers.Trainer):
+        def compute_loss(self, *arguments, **options):
+            return super().compute_loss(*arguments, **options) * self.gain.exp() - self.gain
+
+        def groups(self):
+            self.gain = torch.nn.Parameter(torch.zeros(()))
+            own = {"params": [self.gain], "lr": 0.1, "betas": (0.5, 0.6), "weight_decay": 0}
+            return [{"params": list(self.model.parameters()), "weight_decay": 0.3}, own]
+
+        def create_optimizer(self, *arguments):
+            kind, keywords = transformers.Trainer.get_optimizer_cls_and_kwargs(self.args)
+            if style == "optimizer_dict":
+                self.optimizer_cls_and_kwargs = kind, {**keywords, "optimizer_dict": self.groups()}
+                return super().create_optimizer(*arguments)
+            keywords = {"lr": 1e-3, "eps": 1e-3} if style == "its own AdamW" else keywords
+            self.optimizer = kind(self.groups(), **keywords)
+
+    ours, theirs, muons = (make_trainer(tmp_path, kind=Weighted) for _ in range(3))
+    use_in_trainer(ours, FusedAdamW), use_in_trainer(muons, FusedMuon)
+    assert_same_weights(ours, theirs)
+    muons.train()
+    assert theirs.gain < -0.1 and muons.gain < -0.1
+    torch.testing.assert_close(ours.gain, theirs.gain)
+
+
+def test_optim_and_optim_args_are_honoured(tmp_path):
+    trainer = make_trainer(tmp_path, optim="paged_adamw_8bit", optim_args="betas=(0.1, 0.2),eps=3")
+    use_in_trainer(trainer, FusedAdamW, cpu_offload="true", lr="1e-2")
+    group = trainer.create_optimizer().param_groups[0]
+    assert [group[key] for key in ("state_dtype", "betas", "eps")] == [torch.int8, (0.1, 0.2), 3]
+    assert group["lr"] == 0.01 and trainer.args.optim == "paged_adamw_8bit"
+
+
+@pytest.mark.parametrize(
+    ("settings", "words"),
+    [
+        ({"optim": "adafactor"}, "optim: expected its default, or the rule of FusedAdamW"),
+        ({"optim": "schedule_free_adamw"}, "optim: expected its default"),
+        ({"optim": "paged_adamw_8bit"}, "cpu_offload=True or False"),
+        ({"optim": "adamw_torch_4bit"}, "state_dtype=torch.int8"),
+        ({"optim_args": "rank=8"}, r"FusedAdamW\(\) got an unexpected keyword argument 'rank'"),
+    ],
+)
+def test_or_they_are_refused(tmp_path, settings, words):
+    with pytest.raises((ValueError, TypeError), match=words):
+        use_in_trainer(make_trainer(tmp_path, **settings), FusedAdamW)
+
+
+def test_a_float32_model_is_cast_with_its_low_bits_or_refused(tmp_path):
+    trainer = make_trainer(tmp_path, bf16=True)
+    pretrained = copy.deepcopy(trainer.model.state_dict())
+    use_in_trainer(trainer, FusedAdamW, **SEVEN_BYTES)
+    found = trainer.create_optimizer().fp32_state_dict(trainer.model)
+    assert {param.dtype for param in trainer.model.parameters()} == {torch.bfloat16}
+    torch.testing.assert_close(found, pretrained, rtol=2**-15, atol=0)
+    use_in_trainer(trainer := make_trainer(tmp_path), FusedAdamW, **SEVEN_BYTES)
+    with pytest.raises(ValueError, match="a model in bfloat16, or bf16=True"):
+        trainer.train()
+
+
+def test_under_lora_the_base_is_cast_and_the_adapters_are_not(tmp_path):
+    use_in_trainer(
+        trainer := make_trainer(tmp_path, lora=True, bf16=True), FusedAdamW, **SEVEN_BYTES
+    )
+    trainer.train()
+    kinds = {(param.requires_grad, param.dtype) for param in trainer.model.parameters()}
+    assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
+
+
+def test_the_explanation_is_logged_once(tmp_path, caplog):
+    use_in_trainer(trainer := make_trainer(tmp_path), FusedAdamW, foreach=True)
+    trainer.train()
+    (message,) = (each.getMessage() for each in caplog.records if each.name == "torchops_ds")
+    assert "bytes a parameter" in message and "foreach has no effect" in message
+
+
+def test_resuming_our_8_bit_run_without_our_line_names_the_cause(tmp_path):
+    use_in_trainer(trainer := make_trainer(tmp_path), FusedAdamW, state_dtype=torch.int8)
+    trainer.train()
+    with pytest.raises(
+        ValueError, match=r"8-bit state of torchops_ds\. Resume with use_in_trainer"
+    ):
+        make_trainer(tmp_path).train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+
+
+def test_a_muon_run_whose_roles_were_others_resumes_in_its_own_groups(tmp_path):
+    use_in_trainer(first := make_trainer(tmp_path), FusedMuon)
+    with mock.patch.object(ModelReader, "_heads", lambda _: [first.model.transformer.h[0]]):
+        first.train()
+    use_in_trainer(resumed := make_trainer(tmp_path / "resumed"), FusedMuon)
+    resumed.train(resume_from_checkpoint=str(tmp_path / "checkpoint-3"))
+    assert_same(snapshot(resumed.optimizer.optimizer), snapshot(first.optimizer.optimizer))
 
 
 def test_transformers_stays_optional():

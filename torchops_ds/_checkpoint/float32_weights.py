@@ -93,7 +93,7 @@ def float32_entries(
             is_narrow = value.dtype in NARROW_DTYPES
             wide: Any = _widened(value, states.get(value, {})) if is_narrow else value.detach()
             if on_cpu:
-                wide = (wide.full_tensor() if _shards.is_sharded(wide) else wide).cpu()
+                wide = _shards.gathered(wide).cpu()
             done[value] = wide
         entries[name] = done[value]
     return entries

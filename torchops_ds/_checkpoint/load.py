@@ -19,7 +19,7 @@ from .._state.codecs import LowBits
 from .._state.entries import STEP, NewArrays, State
 from .._stores.memory import Store
 from .._values import Group
-from . import losses, peers, placeholders, versions
+from . import losses, notice, peers, placeholders, versions
 from .copied_scales import CopiedScales
 from .save import OPTIONAL_IN_TORCH
 
@@ -64,7 +64,8 @@ def read(
         states = _take_states(owner, checkpoint.others, group, ours["params"], rules)
         for param, state in states.items():
             placeholders.drop(owner, state, live.get(param, {}), rules.buffers)
-            placeholders.expect_filled(owner, state, live.get(param, {}), theirs, rules.buffers)
+            buffers = rules.buffers_for(group, param)
+            placeholders.expect_filled(owner, state, live.get(param, {}), theirs, buffers)
         if not keep_options:
             lost += losses.of_options(ours, group)
             lost += losses.of_precision(group, theirs, states, rules)
@@ -100,7 +101,7 @@ def restore(
         for index, param in enumerate(group["params"]):
             if (saved := checkpoint.states.get(param)) is None:
                 continue
-            buffers = [buffer for buffer in rules.buffers if buffer.all_in(saved)]
+            buffers = [each for each in rules.buffers_for(group, param) if each.all_in(saved)]
             member = options.member_of(rules, group, index, first)._replace(buffers=buffers)
             state = restored[param] = {"step": None, **saved}
             now, keeps_arrays = live.get(param, {}), False
@@ -229,7 +230,7 @@ def _checked_state(
     if lacks_some or foreign.intersection(present):
         names = [buffer.name for buffer in needed or rules.buffers]
         refuse(owner, where, f"the keys {['step', *names]}", present)
-    if not 0 <= (count := float(state["step"])) <= _LARGEST_COUNT:
+    if not 0 <= (count := notice.count_in(state["step"])) <= _LARGEST_COUNT:
         refuse(owner, f"{where}['step']", "a finite number >= 0, in float32", count)
     checked = {**state, "step": count}
     for codec in (codec for each in (*rules.buffers, LOW_BITS) for codec in each.all_in(state)):

@@ -14,6 +14,8 @@ from .._torch.tensors import is_flattened_by_fsdp1
 from .._values import Group, plain
 from .rule_sets import RuleSet
 
+BUFFER_BYTES = 128 << 20
+
 OF_THE_WHOLE_OPTIMIZER = (
     "cpu_offload",
     "swap_dir",

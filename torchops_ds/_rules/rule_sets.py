@@ -2,7 +2,7 @@
 
 import torch
 
-from .._checks import NON_NEGATIVE, check_number, refuse, switch
+from .._checks import BOUND, NON_NEGATIVE, check_number, refuse, switch
 from .._state.buffers import Buffer
 from .._state.codecs.base import Entries
 from .._values import Group
@@ -35,6 +35,11 @@ class RuleSet:
         assert rule is not None
         return rule
 
+    def buffers_for(self, group: Group, param: torch.Tensor) -> list[Buffer]:
+        """Those of all rules. Where two have one name, it is that of the parameter's own rule."""
+        own = {buffer.name: buffer for buffer in self.rule_for(group, param).buffers}
+        return [own.get(buffer.name, buffer) for buffer in self.buffers]
+
     def first_value(self, group: Group) -> float:
         """The value of every element of a new buffer."""
         return 0.0
@@ -63,7 +68,7 @@ class RuleSet:
 
 
 class AdamRules(RuleSet):
-    rules = rule_of_kernel("adam"), rule_of_kernel("amsgrad")
+    rules: tuple[Rule, ...] = rule_of_kernel("adam"), rule_of_kernel("amsgrad")
 
     def rule_of_group(self, group: Group) -> Rule:
         return self.rules[1] if group["amsgrad"] else self.rules[0]
@@ -75,6 +80,27 @@ class AdamRules(RuleSet):
 class AdamWRules(AdamRules):
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         return {**theirs, "decoupled_weight_decay": True}  # as torch's class does on loading
+
+
+def _in_float32(rule: Rule) -> Rule:
+    buffers = (Buffer(each.name, each.never_negative, is_wide=True) for each in rule.buffers)
+    return rule._replace(name=f"{rule.name} in float32", buffers=tuple(buffers))
+
+
+class AdamW8bitRules(AdamWRules):
+    rules = (*AdamRules.rules, *map(_in_float32, AdamRules.rules))
+
+    def rule_of_group(self, group: Group) -> None:  # type: ignore[override]
+        return None
+
+    def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
+        is_lazy = isinstance(param, torch.nn.UninitializedParameter)
+        is_small = not is_lazy and param.numel() < group["min_8bit_size"]
+        return self.rules[2 * is_small + bool(group["amsgrad"])]
+
+    def check(self, owner: str, group: Group) -> None:
+        super().check(owner, group)
+        check_number(owner, "min_8bit_size", group["min_8bit_size"], BOUND)
 
 
 class LionRules(RuleSet):

@@ -113,7 +113,7 @@ class BackwardPass:
         some = [(n, self._firsts[n], sorted(each)) for n, each in sorted(bucket.indices.items())]
         self._streams.add(key)
         sharded = [param for param in bucket.params if _shards.is_sharded(param)]
-        if any(param.is_cpu and param.device_mesh.device_type != "cpu" for param in sharded):  # type: ignore[attr-defined]
+        if any(map(_shards.are_on_the_host, sharded)):
             # In torch 2.11, FSDP2's CPU offload calls hooks while the gradient is on its way.
             torch.accelerator.current_stream().synchronize()
         old = context.reports.of_params

@@ -7,6 +7,7 @@ from typing import Any, NoReturn
 import torch
 import torch.distributed as dist
 
+from .. import _shards
 from .._checks import Range, check_number, refuse
 from .._rules.batch import Batch, as_scalar, by_place
 from .._torch import callers
@@ -53,7 +54,7 @@ def given_norm(owner: str, norm: Any, max_grad_norm: float) -> torch.Tensor:
     if not isinstance(norm, torch.Tensor):
         return torch.ones((), dtype=torch.float64, device="cpu") * float(norm)
     # clip_grad_norm_ gives a DTensor for DTensors.
-    whole = norm.full_tensor() if hasattr(norm, "full_tensor") else norm
+    whole = _shards.gathered(norm)
     # Where the check above could not look, a negative norm must skip the step, not reverse it.
     return whole.where(whole >= 0, math.nan).reshape(())
 

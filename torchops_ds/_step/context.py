@@ -54,7 +54,7 @@ class Context:
         self.copied_scales = CopiedScales()
         self.counts = CountWatch()
         self.after_load: AfterLoad | None = None
-        self.is_in_backward = False
+        self.is_in_backward = self.has_been_in_backward = False
         self.places = Places(functools.partial(_groups_of, weakref.ref(self)))
         self.used_gradients = UsedGradients(f"{self.name}.step_in_backward", self.places)
         self.gradient_offload: GradientOffload | None = None
@@ -71,6 +71,10 @@ class Context:
     @property
     def state(self) -> Any:
         return self._optimizer().state
+
+    @property
+    def defaults(self) -> Group:
+        return self._optimizer().defaults
 
     @property
     def lock(self) -> Any:
@@ -131,6 +135,15 @@ class Context:
         """Copies of the groups, with the seeds that the next step will give them."""
         pairs = zip(self.groups, self.counts.next_seeds(self.groups, self.state), strict=True)
         return [{**group, "rounding_seed": seed} for group, seed in pairs]
+
+    def is_state_in_place(self) -> bool:
+        """False if a parameter has been moved to another device than its state's."""
+        return self.store.on_host or all(
+            array.device == param.device
+            for param, state in self.state.items()
+            for array in state.values()
+            if isinstance(array, torch.Tensor)
+        )
 
     def note_matrices(self, groups: Sequence[Group]) -> None:
         """DeepSpeed's ZeRO 3 leaves a parameter empty between its uses, with its shape apart."""

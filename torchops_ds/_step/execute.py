@@ -6,11 +6,13 @@ from typing import Any
 
 import torch
 
+from .. import _shards
 from .._interrupts import deferred_interrupt
 from .._rules import options
 from .._rules.batch import Controls, as_scalar, scalars_on
 from .._rules.kernels import WHOLE_OP, Step
 from .._state.counts import Since
+from .._stores.threads import host_threads
 from .._tensors import HOST
 from .._torch.dispatcher import below_inplace_or_view
 from . import batches, clipping, reports
@@ -42,7 +44,9 @@ def execute(
         _run_batches(context, plan, controls, of_params)
     elif plan.batches:
         context.counts.since = Since.OPS
-        with deferred_interrupt():  # between two ops, the step would be half done
+        is_the_hosts = _shards.are_on_the_host(plan.batches[0].whole_params[0])
+        # Between two ops, Ctrl-C would leave the step half done.
+        with deferred_interrupt(), host_threads() if is_the_hosts else contextlib.nullcontext():
             _run_batches(context, plan, controls, of_params)
 
 

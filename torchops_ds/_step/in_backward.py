@@ -88,7 +88,7 @@ class StepInBackward:
                 raise RuntimeError(f"{self._owner}: expected one block at a time, got a second")
             self._expect_no_clipping()
             self._watch, self._pass = _BackwardWatch(self._backward).__enter__(), None
-            self._context.is_in_backward = True
+            self._context.is_in_backward = self._context.has_been_in_backward = True
 
     def close(self) -> None:
         """Stop watching. Doing it twice does no harm."""

@@ -1,5 +1,6 @@
 """The step of all groups as one op. See Note [The packed step] in csrc/ops/entries/layout.h."""
 
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -10,12 +11,13 @@ from .._rules.rule import Rule
 from .._state import precision, seeds
 from .._state.buffers import LOW_BITS
 from .._state.codecs import Floats
+from .._tensors import PLAIN_TYPES
 from .._values import Group
 from .context import Context
 
 _FORMAT_OPTIONS = (*precision.OPTIONS, "rounding_seed")
 _IMMUTABLE = (type(None), bool, int, str, torch.dtype)
-
+_NOT_NATIVE = "the kernel of the rule's op is not our native one"
 
 Selection = list[tuple[int, int, list[int]]]
 """Some groups in rising order: each one's number, that of its first parameter, and some indices."""
@@ -72,15 +74,9 @@ class Packer:
         It makes the state that is missing.
         """
         context = self._context
-        groups, rules = context.groups, context.rules
-        groups = groups if some is None else [groups[number] for number, _, _ in some]
-        rule = rules.rule_of_group(groups[0])
-        if context.store.on_host:
-            return "the state is on the host"
-        if rule is None or rule.op != rule.kernel.op:
-            return "no one kernel serves every parameter"
-        if len(rules.rules) > 1 and any([rules.rule_of_group(each) is not rule for each in groups]):
-            return "the groups have different rules"
+        groups = context.groups if some is None else [context.groups[n] for n, _, _ in some]
+        if isinstance(rule := self._one_rule(groups), str):
+            return rule
         if (found := self._gather(rule, gradients, some)) is None:
             context.create_state(context.with_gradients() if some is None else chosen_in(some))
             found = self._gather(rule, gradients, some)
@@ -88,9 +84,30 @@ class Packer:
             return found or "a state is incomplete"
         params, grads, packs, *tables, scalars = found
         if not self._is_native(rule, params[0].device):
-            return "the kernel of the rule's op is not our native one"
+            return _NOT_NATIVE
         layout, settings = (torch.frombuffer(table, dtype=torch.uint8) for table in tables)
         return PackedCall(rule.kernel.number, params, grads, packs, layout, settings, scalars)
+
+    def foresee(self, params: Sequence[torch.Tensor]) -> str:
+        """Why there will be no call for these parameters, as far as that shows without state."""
+        if isinstance(rule := self._one_rule(self._context.groups), str):
+            return rule
+        if any(type(param) not in PLAIN_TYPES for param in params):
+            return "a parameter is a DTensor, or of another subclass"
+        if len(devices := {param.device for param in params}) > 1:
+            return "parameters are on several devices"
+        return "" if all(self._is_native(rule, device) for device in devices) else _NOT_NATIVE
+
+    def _one_rule(self, groups: Sequence[Group]) -> Rule | str:
+        rules = self._context.rules
+        rule = rules.rule_of_group(groups[0])
+        if self._context.store.on_host:
+            return "the state is on the host"
+        if rule is None or rule.op != rule.kernel.op:
+            return "no one kernel serves every parameter"
+        if len(rules.rules) > 1 and any([rules.rule_of_group(each) is not rule for each in groups]):
+            return "the groups have different rules"
+        return rule
 
     def _gather(self, rule: Rule, gradients: _C.Gradients, some: Selection | None) -> Any:
         context = self._context

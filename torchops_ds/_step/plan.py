@@ -89,6 +89,12 @@ class Planner:
         context.tidy()
         return plan_batches(context, batches, found)
 
+    def foresee(self, params: list[torch.Tensor]) -> tuple[Route, str]:
+        """The route of an eager step for these parameters, and why. It makes no state."""
+        if reason := self._packer.foresee(params):
+            return Route.BATCHES, reason
+        return Route.PACKED, "one native call can take all groups"
+
     def plan_some(self, some: Selection, with_grads: bool = True) -> Plan:
         """The plan for a few parameters, in a step that has begun. Its time depends on them alone.
 

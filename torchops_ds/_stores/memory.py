@@ -74,6 +74,8 @@ class Store:
     """Whether the state is on the host, wherever the parameters are."""
     offloads = False
     """Whether the kernels run there too."""
+    copies_of_the_weights = 0
+    """How many tensors of each weight's size it keeps on the host, beside the state."""
     alignment = 64
 
     def __init__(self) -> None:

@@ -1,4 +1,4 @@
-"""Looks up the call stack, for three parts of torch that tell an optimizer nothing.
+"""Looks up the call stack, for the parts of torch and of Accelerate that tell an optimizer nothing.
 
 Each function says why there is no other way. They know their callers by public names alone.
 """
@@ -57,6 +57,15 @@ def options_of_set_state_dict() -> Any:
         if any(frame.f_code.co_name == setter.__name__ for setter in setters):
             return frame.f_locals["options"] or module.StateDictOptions()
     return None
+
+
+def is_accelerate_placing_state() -> bool:
+    """Whether `accelerator.prepare` is the caller.
+
+    It copies the whole `state_dict()` to the device and loads it again, wherever the state belongs.
+    """
+    kind = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
+    return kind is not None and any(f.f_code.co_name == "__init__" for f in _frames_beside(kind))
 
 
 def loss_scales() -> Iterator[torch.Tensor]:

@@ -1,30 +1,33 @@
-"""The Hugging Face Trainer."""
+"""Puts one of our optimizers in the place of the Hugging Face Trainer's."""
 
+import copy
 import functools
-import inspect
+import logging
 import math
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
+from .._checkpoint import notice
 from .._checks import refuse
-from .._rules.muon.roles import ModelReader
-from .._values import Group
-from ..optim import FusedMuon
+from .._values import from_text
 from ..optim._base import FusedOptimizer
+from . import _trainer_arguments as arguments
+from ._trainer_arguments import OWNER
+from ._trainer_memory import MemorySaver
 
-_OWNER = "use_in_trainer"
-_RESUME = "_load_optimizer_and_scheduler"
+_log = logging.getLogger("torchops_ds")
 
 
 def use_in_trainer(trainer: Any, cls: type[FusedOptimizer], **options: Any) -> None:
     """Make a `transformers.Trainer`, or a subclass, train with one of our optimizers.
 
-    Call it before `trainer.train()`. The optimizer gets the learning rate, betas, eps, weight decay
-    and `max_grad_norm` of the training arguments. It clips in its kernel in the Trainer's place,
-    and the Trainer logs the norm from before clipping. On resuming, your options hold, and the
-    checkpoint's state is converted to them::
+    Call it before `trainer.train()`. The optimizer gets the groups that the trainer would have made
+    itself, with their learning rates, betas, eps and weight decay. It clips in its kernel in the
+    Trainer's place, and the Trainer logs the norm from before clipping. On resuming, your options
+    hold, and the checkpoint's state is converted to them::
 
         use_in_trainer(trainer, FusedAdamW, state_dtype=torch.int8, extra_weight_bits=8)
         trainer.train()
@@ -32,97 +35,127 @@ def use_in_trainer(trainer: Any, cls: type[FusedOptimizer], **options: Any) -> N
     Args:
         trainer: one that has no optimizer yet.
         cls: a class of `torchops_ds.optim`. `FusedMuon` is told what each parameter is.
-        **options: for that class. They take precedence over the training arguments.
+        **options: for that class. They take precedence over the training arguments. With
+            `extra_weight_bits` and `bf16=True`, a float32 model is cast to bfloat16.
     """
     import transformers
 
     if not isinstance(trainer, transformers.Trainer):
-        refuse(_OWNER, "trainer", "a transformers.Trainer", type(trainer).__name__)
+        refuse(OWNER, "trainer", "a transformers.Trainer", type(trainer).__name__)
     if not (isinstance(cls, type) and issubclass(cls, FusedOptimizer)):
-        refuse(_OWNER, "cls", "a class of torchops_ds.optim", repr(cls))
+        refuse(OWNER, "cls", "a class of torchops_ds.optim", repr(cls))
     if trainer.optimizer is not None:
         expected = "one without an optimizer (pass it none, and call this before train())"
-        refuse(_OWNER, "trainer", expected, f"one with {type(trainer.optimizer).__name__}")
+        refuse(OWNER, "trainer", expected, f"one with {type(trainer.optimizer).__name__}")
     if trainer.is_deepspeed_enabled:
         expected = "one without DeepSpeed (for that, call torchops_ds.compat.install())"
-        refuse(_OWNER, "trainer", expected, "one with it")
+        refuse(OWNER, "trainer", expected, "one with it")
+    options = arguments.with_those_of_optim(trainer.args, cls, options)
+    options = {k: v if k in cls.textual_arguments else from_text(v) for k, v in options.items()}
     # Refuses bad options now, and not after the data has been prepared.
-    cls([torch.ones(1, 1)], **{**_keywords(trainer.args, cls), **options}).close()
-    trainer.create_optimizer = functools.partial(_create_optimizer, trainer, cls, options)
-    if options.get("cpu_offload") or options.get("swap_dir") is not None:
-        resume = getattr(type(trainer), _RESUME)
-        setattr(trainer, _RESUME, functools.partial(_resume_on_the_host, trainer, resume))
+    cls([torch.ones(1, 1)], **arguments.keywords(trainer.args, cls, options)).close()
+    _Integration(trainer, cls, options).install()
 
 
-def _keywords(arguments: Any, cls: type) -> dict[str, Any]:
-    # A limit of inf clips nothing, and still measures the norm for the log.
-    limit = arguments.max_grad_norm if (arguments.max_grad_norm or 0) > 0 else math.inf
-    keywords = {"lr": arguments.learning_rate, "max_grad_norm": limit, "keep_options": True}
-    names = {name for base in cls.__mro__ for name in inspect.signature(base.__init__).parameters}  # type: ignore[misc]
-    if "betas" in names:  # Adagrad's eps is not Adam's
-        keywords["betas"] = arguments.adam_beta1, arguments.adam_beta2
-        for name in [name for name in ("adam_eps", "eps") if name in names][:1]:
-            keywords[name] = arguments.adam_epsilon
-    return keywords
+def _trainable(params: Iterable[torch.Tensor]) -> set[int]:
+    return {id(param) for param in params if param.requires_grad}
 
 
-def _groups(trainer: Any, model: torch.nn.Module, cls: type, weight_decay: float) -> list[Group]:
-    """The Trainer's two, so that its own checkpoints load. Muon has such a pair for each role."""
-    decayed = set(trainer.get_decay_parameter_names(model))
-    names = {param: name for name, param in model.named_parameters() if param.requires_grad}
-    is_muon, groups = issubclass(cls, FusedMuon), []
-    for role in ModelReader(model).groups() if is_muon else [{"params": list(names)}]:
-        trained = [param for param in role["params"] if param in names]
-        for decays in (True, False):
-            members = [param for param in trained if (names[param] in decayed) == decays]
-            if members or not is_muon:
-                params = [(names[param], param) for param in members] if is_muon else members
-                groups.append({**role, "params": params, "weight_decay": weight_decay * decays})
-    return groups
+class _Integration:
+    """Its methods take the places of the trainer's and its accelerator's own."""
 
+    def __init__(self, trainer: Any, cls: type[FusedOptimizer], options: dict[str, Any]) -> None:
+        self._trainer, self._cls, self._options = trainer, cls, options
+        self._memory = MemorySaver(trainer, cls, options)
+        self._optimizer: Any = None
+        self._unanswered: list[torch.Tensor] = []
 
-def _create_optimizer(trainer: Any, cls: type, options: dict[str, Any], *arguments: Any) -> Any:
-    """Takes the place of `trainer.create_optimizer`, and goes through the one of its class."""
-    if trainer.optimizer is not None:
+    def install(self) -> None:
+        trainer, accelerator = self._trainer, self._trainer.accelerator
+        replacements: list[tuple[Any, str, Any]] = [
+            (trainer, "create_optimizer", self._create_optimizer),
+            (trainer, "_save_optimizer_and_scheduler", self._save),
+            (trainer, "_load_optimizer_and_scheduler", self._resume),
+            (accelerator, "prepare", self._prepare),
+            (accelerator, "clip_grad_norm_", self._clip_grad_norm_),
+        ]
+        for owner, name, method in replacements:
+            own = functools.partial(getattr(type(owner), name), owner)
+            setattr(owner, name, functools.partial(method, own))
+
+    def _create_optimizer(self, create: Any, model: Any = None) -> Any:
+        """The trainer builds torch's AdamW, which has no state yet, and we take its groups."""
+        trainer, cls = self._trainer, self._cls
+        if trainer.optimizer is not None:
+            return trainer.optimizer
+        given, trainer.args = trainer.args, copy.copy(trainer.args)
+        try:
+            arguments.ask_for_adamw(trainer.args, self._options)
+            create() if model is None else create(model)
+            theirs = trainer.optimizer
+        finally:
+            trainer.args, trainer.optimizer = given, None
+        if not isinstance(theirs, torch.optim.AdamW | cls):
+            expected = f"a create_optimizer() that builds {cls.__name__}, or torch's AdamW"
+            refuse(OWNER, "trainer", expected, f"one that builds {type(theirs).__name__}")
+        if getattr(trainer.lr_scheduler, "optimizer", None) is theirs:
+            expected = "one that makes its scheduler in create_scheduler()"
+            refuse(OWNER, "trainer", expected, "one that makes it in create_optimizer()")
+        keywords = arguments.keywords(given, cls, self._options, theirs.defaults)
+        model = trainer.model if model is None else model
+        groups = arguments.groups(theirs, model, cls)
+        trained = [param for group in theirs.param_groups for param in group["params"]]
+        # The Trainer clips the model's parameters. If those are not ours, it goes on doing so.
+        if _trainable(trained) != _trainable(model.parameters()):
+            keywords["max_grad_norm"] = self._options.get("max_grad_norm", 0.0)
+        self._memory.cast(model, trained)
+        self._optimizer = trainer.optimizer = cls(groups, **keywords)
+        self._optimizer.register_step_post_hook(self._after_step)
+        self._memory.adopt(self._optimizer)
         return trainer.optimizer
-    model = arguments[0] if arguments and arguments[0] is not None else trainer.model
-    groups = _groups(trainer, model, cls, options.get("weight_decay", trainer.args.weight_decay))
-    keywords = {**_keywords(trainer.args, cls), **options, "params": groups}
-    trainer.optimizer_cls_and_kwargs = cls, keywords
-    type(trainer).create_optimizer(trainer, *arguments)
-    if not isinstance(optimizer := trainer.optimizer, cls):
-        expected = f"a create_optimizer() that builds {cls.__name__}, from optimizer_cls_and_kwargs"
-        refuse(_OWNER, "trainer", expected, f"one that builds {type(optimizer).__name__}")
-    _clip_in_the_kernel(trainer, optimizer)
-    return optimizer
 
+    def _prepare(self, prepare: Any, *objects: Any, **keywords: Any) -> Any:
+        if not any(each is self._optimizer for each in objects if each is not None):
+            return prepare(*objects, **keywords)
+        with self._memory.preparing():
+            prepared = prepare(*objects, **keywords)
+        self._memory.watch(prepared)
+        if self._trainer.is_world_process_zero():  # at a level that shows by default
+            _log.warning("%s", self._optimizer.explain())
+        return prepared
 
-def _clip_in_the_kernel(trainer: Any, optimizer: Any) -> None:
-    """The Trainer asks its accelerator to clip before the step, and logs the answer after it."""
-    accelerator = trainer.accelerator
-    unanswered: list[torch.Tensor] = []
+    def _clip_grad_norm_(
+        self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2
+    ) -> Any:
+        """The Trainer asks for this before the step, and logs the answer after it."""
+        is_the_trainers = norm_type == 2 and max_norm in (
+            self._trainer.args.max_grad_norm,
+            math.inf,
+        )
+        if not is_the_trainers or getattr(self._optimizer, "last_grad_norm", None) is None:
+            return clip(parameters, max_norm, norm_type)
+        self._unanswered = [torch.full_like(self._optimizer.last_grad_norm, math.nan)]
+        return self._unanswered[0]
 
-    def clip_grad_norm_(parameters: Any, max_norm: float, norm_type: float = 2) -> Any:
-        is_the_trainers = norm_type == 2 and max_norm in (trainer.args.max_grad_norm, math.inf)
-        if not (is_the_trainers and optimizer.param_groups[0]["max_grad_norm"]):
-            return type(accelerator).clip_grad_norm_(accelerator, parameters, max_norm, norm_type)
-        unanswered[:] = [torch.full_like(optimizer.last_grad_norm, math.nan)]
-        return unanswered[0]
+    def _after_step(self, *_: Any) -> None:
+        while self._unanswered:
+            self._unanswered.pop().copy_(self._optimizer.last_grad_norm)
+        self._memory.after_step()
 
-    def answer(*_: Any) -> None:
-        while unanswered:
-            unanswered.pop().copy_(optimizer.last_grad_norm)
+    def _save(self, save: Any, folder: str) -> None:
+        if self._trainer.is_fsdp_enabled or self._optimizer is None:
+            return save(folder)
+        with self._optimizer.register_state_dict_post_hook(lambda _, saved: notice.add(saved)):
+            return save(folder)
 
-    accelerator.clip_grad_norm_ = clip_grad_norm_
-    optimizer.register_step_post_hook(answer)
-
-
-def _resume_on_the_host(trainer: Any, resume: Any, checkpoint: str | None) -> None:
-    """On several ranks, the Trainer would read the whole state into each device's memory."""
-    files = [Path(checkpoint or "", name) for name in ("optimizer.pt", "scheduler.pt")]
-    if checkpoint is None or trainer.is_fsdp_enabled or not all(map(Path.is_file, files)):
-        resume(trainer, checkpoint)
-        return
-    state = torch.load(files[0], map_location="cpu", mmap=True, weights_only=True)
-    trainer.optimizer.load_state_dict(state)
-    trainer.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))
+    def _resume(self, resume: Any, checkpoint: str | None) -> None:
+        """On several ranks, the Trainer would read the whole state into each device's memory."""
+        trainer = self._trainer
+        files = [Path(checkpoint or "", name) for name in ("optimizer.pt", "scheduler.pt")]
+        is_on_host = self._options.get("cpu_offload") or self._options.get("swap_dir") is not None
+        is_ours_to_read = is_on_host and checkpoint is not None and not trainer.is_fsdp_enabled
+        if not (is_ours_to_read and all(map(Path.is_file, files))):
+            return resume(checkpoint)
+        state = torch.load(files[0], map_location="cpu", mmap=True, weights_only=True)
+        trainer.optimizer.load_state_dict(state)
+        trainer.lr_scheduler.load_state_dict(torch.load(files[1], weights_only=True))

@@ -1,8 +1,10 @@
 """What every optimizer offers: its options, a step, reports, and saving and loading."""
 
 import contextlib
+import functools
 import inspect
 import os
+import types
 import weakref
 from collections.abc import Callable, Mapping
 from pathlib import Path
@@ -26,6 +28,7 @@ from .._state.entries import arrays_in, state_for
 from .._step.clipping import NormGroup
 from .._step.context import Context
 from .._step.execute import Norm, take_step
+from .._step.explanation import Explanation, explain
 from .._step.in_backward import StepInBackward
 from .._step.plan import Link, Planner, tokens
 from .._stores.file import FileStore
@@ -35,15 +38,25 @@ from .._stores.stream import SMALLEST_BUDGET
 from .._stores.threads import host_threads
 from .._tensors import is_trained, lasting_tensors
 from .._torch import optimizers as protocols
-from .._torch.callers import enclosing_zero_redundancy_optimizer
+from .._torch.callers import enclosing_zero_redundancy_optimizer, is_accelerate_placing_state
 from .._torch.compiler import never_traced
-from .._values import Group
+from .._values import Group, from_text
 from ..swap._arguments import PathArgument, encoded_path, whole_number
 
 Self = TypeVar("Self")
 
 _MEANS_FALSE = "means_false"
 """In a pickle without this key, `stochastic_rounding=False` is only what the default once was."""
+
+
+def _taking_text(constructor: Callable[..., None]) -> Any:
+    @functools.wraps(constructor)
+    def taking_text(self: "FusedOptimizer", *arguments: Any, **keywords: Any) -> None:
+        kept = self.textual_arguments
+        keywords = {name: x if name in kept else from_text(x) for name, x in keywords.items()}
+        constructor(self, *arguments[:1], *map(from_text, arguments[1:]), **keywords)
+
+    return taking_text
 
 
 class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
@@ -78,9 +91,13 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         differentiable: must be False.
     """
 
+    textual_arguments: ClassVar[frozenset[str]] = frozenset({"params", "swap_dir", "norm_group"})
+    """Any other argument may come as a string that spells a number or a switch."""
     _rule_set: ClassVar[type[RuleSet]]
     _settings: ClassVar[tuple[str, ...]] = ()
     """The attributes of a subclass that a copy needs. None of them is in a checkpoint."""
+    _keys_of_groups: ClassVar[tuple[str, ...]] = ()
+    """Options that a group may have, though the defaults do not."""
     _keep_options = False
     _close_file: Callable[[], Any] | None = None
 
@@ -101,14 +118,17 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         cpu_offload: bool = False,
         offload_gradients: bool = False,
         swap_dir: PathArgument | None = None,
-        buffer_bytes: int = 128 << 20,
+        buffer_bytes: int = options.BUFFER_BYTES,
         fused: bool | None = None,
         foreach: bool | None = None,
         capturable: bool = False,
         differentiable: bool = False,
+        **unknown: Any,
     ) -> None:
         self._begin(skipped=0)
         name = self._context.name
+        if unknown:
+            raise TypeError(f"{name}() got an unexpected keyword argument {min(unknown)!r}")
         if rounding_seed is None and (zero := enclosing_zero_redundancy_optimizer()) is not None:
             # It overwrites our groups before each step, and saves its own in their place.
             rounding_seed = seeds.of_weights([p for g in zero.param_groups for p in g["params"]])
@@ -137,7 +157,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         self._context.norm_group = NormGroup.find(name, norm_group)
         self._given_for_all.update(cpu_offload=cpu_offload, swap_dir=swap_dir, buffer_bytes=budget)
         self._given_for_all.update(keep_options=keep_options, norm_group=norm_group)
-        self._given_for_all.update(offload_gradients=offload_gradients)
+        self._given_for_all.update(offload_gradients=offload_gradients, **torchs)
         super().__init__(params, defaults)
         self._check_first_groups()
         if folder is not None:
@@ -148,7 +168,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             self._offload_gradients()
 
     def __init_subclass__(cls) -> None:
-        """Shows the options above in the signature of each class of ours that passes them on."""
+        """Our classes take strings, and their signatures show the options that they pass on."""
+        if cls.__module__.startswith("torchops_ds.") and "__init__" in vars(cls):
+            cls.__init__ = _taking_text(cls.__init__)  # type: ignore[method-assign]
         if FusedOptimizer in cls.__bases__:
             own = inspect.signature(cls.__init__)
             shared = inspect.signature(FusedOptimizer.__init__).parameters.values()
@@ -244,6 +266,10 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         >>> [group["state_dtype"] for group in optimizer.param_groups]
         [None, torch.int8]
         """
+        known = {*self.defaults, "betas", "extra_weight_bits", *self._keys_of_groups}
+        for key in known.intersection(param_group) if isinstance(param_group, dict) else ():
+            if key not in self.textual_arguments:
+                param_group[key] = from_text(param_group[key])
         if self.param_groups and isinstance(param_group, dict):
             param_group.setdefault("max_grad_norm", self.param_groups[0]["max_grad_norm"])
         super().add_param_group(param_group)
@@ -288,6 +314,25 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         """
         return self._context.reports.skipped.clone()
 
+    def explain(self, *, in_backward: bool | None = None) -> Explanation:
+        """Say where the bytes lie, which kernels run, and which options have no effect.
+
+        It works before the first step, and changes nothing. Print the result to read it.
+
+        Args:
+            in_backward: count for `step_in_backward()`, which frees the gradients. None says so
+                once such a block has been used.
+
+        >>> p = torch.nn.Parameter(torch.ones(256, 256, dtype=torch.bfloat16))
+        >>> explanation = FusedAdamW([p], state_dtype=torch.int8, extra_weight_bits=8).explain()
+        >>> round(explanation.device_bytes, 2), explanation.host_bytes, explanation.kernels
+        (7.02, 0, 'native')
+        """
+        context = self._context
+        context.belong_to(self)
+        in_backward = context.has_been_in_backward if in_backward is None else in_backward
+        return explain(context, self._planner, self._given_for_all, in_backward)
+
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, in tensors and plain values. As in torch, the tensors are live.
 
@@ -303,7 +348,10 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
 
         self._settle()
         with self.register_state_dict_post_hook(make_storable, prepend=True):
-            return super().state_dict()
+            saved = super().state_dict()
+        if is_accelerate_placing_state() and context.is_state_in_place():  # it moves only dicts
+            saved["state"] = types.MappingProxyType(saved["state"])
+        return saved
 
     @never_traced
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
@@ -325,6 +373,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         # Not torch's method, which narrows all state to the parameter's dtype.
         if not isinstance(state_dict, Mapping):
             refuse(self._context.name, "state_dict", "a dict", type(state_dict).__name__)
+        is_marked = type(state_dict.get("state")) is types.MappingProxyType
+        if is_marked and is_accelerate_placing_state():
+            return  # our own state, which a load would hold twice
         saved, (before, after) = dict(state_dict), protocols.load_hooks(self)
         for hook in before:
             saved = changed if (changed := hook(self, saved)) is not None else saved

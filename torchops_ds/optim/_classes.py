@@ -7,14 +7,15 @@ from torch.optim.optimizer import ParamsT
 from .._checks import refuse, switch
 from .._rules import rule_sets
 from .._rules.adafactor import AdafactorRules
-from .._torch.callers import is_within_distributed_checkpoint
-from .._values import Group, Scalar
+from .._torch.callers import is_accelerate_placing_state, is_within_distributed_checkpoint
+from .._values import Group, Scalar, from_text
 from ..swap._arguments import PathArgument, encoded_path
 from ._base import FusedOptimizer
 from ._elementwise import ElementwiseOptimizer, State
 from ._muon import FusedMuon
 
 __all__ = [
+    "AdamW8bit",
     "ElementwiseOptimizer",
     "FusedAdafactor",
     "FusedAdagrad",
@@ -81,7 +82,7 @@ class FusedAdam(FusedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         if isinstance(param_group, dict) and "adam_w_mode" in param_group:
-            mode = param_group.pop("adam_w_mode")
+            mode = from_text(param_group.pop("adam_w_mode"))
             param_group["decoupled_weight_decay"] = switch(type(self).__name__, "adam_w_mode", mode)
         super().add_param_group(param_group)
 
@@ -117,12 +118,79 @@ class FusedAdamW(FusedOptimizer):
         amsgrad: bool = False,
         **options: Any,
     ) -> None:
-        defaults: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
-        # FusedAdam's keys, so that each loads the other's distributed checkpoints.
-        defaults.update(bias_correction=True, amsgrad=amsgrad, set_grad_none=True)
-        if options.get("fused") is None:
-            options["fused"] = bool(options.get("master_weights") or options.get("max_grad_norm"))
-        super().__init__(params, {**defaults, "decoupled_weight_decay": True}, **options)
+        defaults = _as_torchs_adamw(lr, betas, eps, weight_decay, amsgrad, options)
+        super().__init__(params, defaults, **options)
+
+
+def _as_torchs_adamw(
+    lr: Scalar, betas: Any, eps: Scalar, weight_decay: Scalar, amsgrad: bool, options: Group
+) -> Group:
+    """The defaults of its groups. It also gives `options` the `fused` that torch's class has."""
+    if options.get("fused") is None:
+        options["fused"] = bool(options.get("master_weights") or options.get("max_grad_norm"))
+    defaults: Group = dict(lr=lr, betas=betas, eps=eps, weight_decay=weight_decay)
+    # FusedAdam's keys, so that each loads the other's distributed checkpoints.
+    defaults.update(bias_correction=True, amsgrad=amsgrad, set_grad_none=True)
+    return {**defaults, "decoupled_weight_decay": True}
+
+
+class AdamW8bit(FusedOptimizer):
+    """Takes the place of bitsandbytes' class of this name, and loads its checkpoints.
+
+    It is `FusedAdamW` with `state_dtype=torch.int8`, and with float32 state for small tensors.
+
+    Args:
+        params: tensors, or dicts that each define a group, as for any torch optimizer.
+        lr, betas, eps, weight_decay, amsgrad: as for torch's AdamW.
+        optim_bits: 32 or 8. As in bitsandbytes, the state has 8 bits either way.
+        args: must be None.
+        min_8bit_size: a parameter with fewer elements keeps float32 state.
+        is_paged: must be False. To keep the state on the host, pass `cpu_offload=True`.
+        **options: those of every class. See FusedOptimizer.
+
+    >>> p = torch.nn.Parameter(torch.ones(4096))
+    >>> optimizer = AdamW8bit([p], lr=0.1)
+    >>> p.sum().backward()
+    >>> optimizer.step()
+    >>> optimizer.state[p]["exp_avg_codes"].dtype
+    torch.int8
+    """
+
+    _rule_set = rule_sets.AdamW8bitRules
+
+    def __init__(
+        self,
+        params: ParamsT,
+        lr: Scalar = 1e-3,
+        betas: tuple[Scalar, Scalar] = (0.9, 0.999),
+        eps: Scalar = 1e-8,
+        weight_decay: Scalar = 1e-2,
+        amsgrad: bool = False,
+        optim_bits: int = 32,
+        args: Any = None,
+        min_8bit_size: int = 4096,
+        is_paged: bool = False,
+        **options: Any,
+    ) -> None:
+        limits: dict[str, tuple[Any, tuple[Any, ...], str]] = {
+            "optim_bits": (optim_bits, (32, 8), "for float state, use FusedAdamW"),
+            "args": (args, (None,), "pass each setting as a keyword"),
+            "is_paged": (is_paged, (False,), "pass cpu_offload=True instead"),
+            # Older releases of bitsandbytes have these two.
+            "percentile_clipping": (
+                options.pop("percentile_clipping", 100),
+                (100,),
+                "clip with max_grad_norm instead",
+            ),
+            "block_wise": (options.pop("block_wise", True), (True,), "our state is always so"),
+        }
+        for name, (value, allowed, way_out) in limits.items():
+            if value not in allowed:
+                expected = f"{' or '.join(map(str, allowed))} ({way_out})"
+                refuse(type(self).__name__, name, expected, repr(value))
+        defaults = _as_torchs_adamw(lr, betas, eps, weight_decay, amsgrad, options)
+        options.setdefault("state_dtype", "int8")
+        super().__init__(params, {**defaults, "min_8bit_size": min_8bit_size}, **options)
 
 
 class SwappedAdam(FusedAdam):
@@ -310,7 +378,8 @@ class FusedAdafactor(FusedOptimizer):
         scale_parameter: `scale` is the root mean square of the parameter. False makes it 1.
         relative_step: `rate` is `min(lr, 1 / sqrt(step))`. False makes it `lr`.
         beta1: with a number, a moving average of `u` takes its place. `state_dtype` is for that.
-        **options: those of every class. See FusedOptimizer.
+        **options: those of every class. See FusedOptimizer. It also takes transformers' names
+            `decay_rate` and `clip_threshold`, and `warmup_init=False`.
 
     >>> p = torch.nn.Parameter(torch.ones(2))
     >>> optimizer = FusedAdafactor([p], lr=0.1, scale_parameter=False, relative_step=False)
@@ -336,6 +405,9 @@ class FusedAdafactor(FusedOptimizer):
         beta1: Scalar | None = None,
         **options: Any,
     ) -> None:
+        if switch(type(self).__name__, "warmup_init", options.pop("warmup_init", False)):
+            refuse(type(self).__name__, "warmup_init", "False (warm up with a scheduler)", True)
+        beta2_decay, d = options.pop("decay_rate", beta2_decay), options.pop("clip_threshold", d)
         defaults: Group = dict(lr=lr, beta2_decay=beta2_decay, eps=eps, d=d, beta1=beta1)
         defaults.update(scale_parameter=scale_parameter, relative_step=relative_step)
         super().__init__(params, {**defaults, "weight_decay": weight_decay}, **options)
@@ -380,6 +452,8 @@ class FusedAdagrad(FusedOptimizer):
     def state_dict(self) -> dict[str, Any]:
         # Torch's class demands a state for every parameter that can be trained.
         # One rank alone may ask, so it draws nothing, unless a load will be read into the result.
-        with self._context.lock:
-            self._context.create_state(self._context.trained(), is_within_distributed_checkpoint())
+        context = self._context
+        with context.lock:
+            if not is_accelerate_placing_state():  # it may yet shard the parameters
+                context.create_state(context.trained(), is_within_distributed_checkpoint())
             return super().state_dict()

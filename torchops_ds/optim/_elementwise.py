@@ -73,6 +73,8 @@ class ElementwiseOptimizer(FusedOptimizer):
             Buffer(name, state.never_negative, is_wide=state.precise)
             for name, state in cls.states.items()
         ]
+        texts = (name for name, default in cls.hyperparameters.items() if isinstance(default, str))
+        cls.textual_arguments = FusedOptimizer.textual_arguments.union(texts)
         taken = [*inspect.signature(FusedOptimizer.__init__).parameters, "format_version"]
         cls._rule_set = user_rules.rule_set_of(
             cls.__name__, cls.update, buffers, cls.hyperparameters, taken

@@ -10,7 +10,7 @@ from .._checkpoint import saved_roles
 from .._checks import refuse, shape_text, switch
 from .._rules.muon.roles import ModelReader
 from .._rules.muon.rule_set import ADAMW, MuonRules, dimensions, wants_muon
-from .._values import Group, Scalar
+from .._values import Group, Scalar, from_text
 from ._base import FusedOptimizer
 
 
@@ -56,6 +56,7 @@ class FusedMuon(FusedOptimizer):
     _rule_set = MuonRules
     _settings = ("_betas", "_earlier_layout", "_may_be_mixed")
     _earlier_layout: saved_roles.Layout = []  # noqa: RUF012
+    _keys_of_groups = ("use_muon", "row_splits", "normuon_beta", "cautious_decay")
     _may_be_mixed = True
     """Whether matrices may stand beside vectors though no group says `use_muon`."""
 
@@ -106,7 +107,8 @@ class FusedMuon(FusedOptimizer):
 
     def add_param_group(self, param_group: Group) -> None:
         group = param_group if isinstance(param_group, dict) else {}
-        if "eps" in group and not wants_muon({**self.defaults, **group}):
+        uses_muon = {**self.defaults, **group}.get("use_muon")
+        if "eps" in group and not wants_muon({"use_muon": from_text(uses_muon)}):
             group.setdefault("adam_eps", group["eps"])  # there it can mean nothing else
         if "betas" not in self.defaults:
             group.setdefault("betas", self._betas)

@@ -163,11 +163,13 @@ class AdamWorker(FusedAdam):
             pending = self._store.outstanding
             sums = {number: after_load.sum_of_bits(param) for number, param in pending.items()}
             saved = super().state_dict()
-        for number in sums.keys() & saved["state"].keys():
-            saved["state"][number] = after_load.with_new_weight(
+        late = {
+            number: after_load.with_new_weight(
                 saved["state"][number], pending[number], sums[number]
             )
-        return saved
+            for number in sums.keys() & saved["state"].keys()
+        }
+        return {**saved, "state": {**saved["state"], **late}} if late else saved
 
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         """FusedAdam's. It replaces the worker's process, a dead one too."""

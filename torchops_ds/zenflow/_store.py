@@ -22,6 +22,7 @@ class WorkerStore(Store):
     """State starts on the host, and moves to a parameter's mirror when that is first stepped."""
 
     on_host = True
+    copies_of_the_weights = 1 + len(SLOTS)
 
     def __init__(self, cores: Sequence[int]) -> None:
         super().__init__()

@@ -11,7 +11,7 @@ import pytest
 
 # Tests that need one of these, where it is missing, are left out and named.
 OPTIONAL = ["accelerate", "deepspeed", "expecttest", "hypothesis", "matplotlib", "transformers"]
-OPTIONAL += ["lightning", "omegaconf", "optimi", "peft", "timm", "bitsandbytes", "torchao"]
+OPTIONAL += ["lightning", "omegaconf", "optimi", "peft", "timm", "bitsandbytes", "torchao", "trl"]
 MISSING = [name for name in OPTIONAL if importlib.util.find_spec(name) is None]
 LEFT_OUT = "left out for want of"
 FAILURES = "TORCHOPS_DS_TEST_FAILURES"

@@ -75,7 +75,7 @@ class Codec:
         array, value = self.arrays[0], entries[self.key]
         expect_like(owner, f"{where}[{self.key!r}]", value, param, array)
         if array.shape is not None:  # torch's classes shard what every rank of ours has whole
-            return {self.key: value.full_tensor() if _shards.is_sharded(value) else value}
+            return {self.key: _shards.gathered(value)}
         return {self.key: _shards.split_where_it_is(param, value)}
 
     def from_checkpoint(

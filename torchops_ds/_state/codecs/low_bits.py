@@ -1,6 +1,7 @@
 """What a 16-bit weight cannot hold of its value: a float32 master, or extra bits of mantissa."""
 
 import functools
+import weakref
 from typing import Any
 
 import torch
@@ -95,7 +96,7 @@ class ExtraBits(LowBits):
         The bits are the same on replicas and for any world size, and a weight of 0 stays 0."""
         if not self.draws:
             return 0
-        weights, table_on = runs_of(param, param), functools.cache(_shuffled_bytes().to)
+        weights, table_on = runs_of(param, param), functools.cache(_shuffled_bytes_on)
         first = stream * 0x9E3779B1 + _shards.first_position(param)
 
         def values(run: slice) -> Tensor:
@@ -127,6 +128,16 @@ def _shuffled_bytes() -> Tensor:
     """Every byte equally often, and all of that twice. Reading it beats a hash for each weight."""
     draws = random_bits.draw(torch.empty(_PERIOD, device="cpu"), 0, torch.zeros((), device="cpu"))
     return (draws.argsort(stable=True) % 256 - 128).to(torch.int8).repeat(2)
+
+
+_copies: weakref.WeakValueDictionary[torch.device, Tensor] = weakref.WeakValueDictionary()
+
+
+def _shuffled_bytes_on(device: torch.device) -> Tensor:
+    """One copy for all parameters that start together."""
+    if (table := _copies.get(device)) is None:
+        table = _copies[device] = _shuffled_bytes().to(device)
+    return table
 
 
 MASTER = Master(Array("master_param", torch.float32))

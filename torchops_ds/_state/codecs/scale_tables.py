@@ -102,7 +102,7 @@ def read(owner: str, name: str, saved: Any, param: Any) -> Scales:
         refuse(owner, name, expected, "those of an earlier step")
 
     if _shards.is_sharded(saved) and saved.placements != getattr(param, "placements", None):
-        saved = saved.full_tensor()
+        saved = _shards.gathered(saved)
     row_length = math.prod(param.shape[1:])
     if (
         _shards.is_sharded(param)
