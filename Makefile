@@ -1,6 +1,10 @@
 # Every target sets up what it needs in .venv. To use an environment of your own instead, with the
 # extras installed, name its interpreter: make test PYTHON=python
 
+ifneq ($(shell uname -s),Linux)
+$(error torchops_ds builds only on Linux. On Windows, work within WSL 2. On macOS, use a Linux container)
+endif
+
 VENV := .venv
 INSTALLED_PYTHON := $(or $(PYTHON),$(shell command -v python3))
 ifdef PYTHON
@@ -67,6 +71,7 @@ $(VENV)/.installed-build: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet --upgrade pip "setuptools>=77" ninja pybind11
 	$(PYTHON) -m pip install --quiet --no-compile "torch>=2.11"
+	$(PYTHON) -m build_support.backend | xargs -r $(PYTHON) -m pip install --quiet
 	touch $@
 
 # An editable install, so that pyproject.toml stays the one list of what each extra needs.

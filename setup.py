@@ -6,6 +6,12 @@ from pathlib import Path
 from setuptools import Extension, find_packages, setup
 from setuptools.command.build_ext import build_ext
 
+if sys.platform != "linux":
+    sys.exit(
+        f"torchops_ds builds only on Linux, and this system is {sys.platform}. On Windows, install "
+        "it within WSL 2. On macOS, use a Linux container."
+    )
+
 ROOT = Path(__file__).resolve().parent
 sys.path.insert(0, str(ROOT))
 

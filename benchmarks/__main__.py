@@ -14,6 +14,7 @@ SUITES = [
     "host_cost",
     "launch_plan",
     "instructions",
+    "launches",
     "precision",
     "memory",
     "fitting",

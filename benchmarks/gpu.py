@@ -21,8 +21,9 @@ from torchops_ds.optim import (
 
 from . import gpu_offload, gpu_weights, peers
 from .harness import Contender, Result, compare
+from .launches import portable_kernels
 from .peers import MAX_GRAD_NORM, SEVEN_BYTES
-from .workloads import GPT2, GPT2_MATRICES, SMALL, Shapes, parameters
+from .workloads import GPT2, GPT2_MATRICES, LLAMA_1B, SMALL, Shapes, parameters
 
 DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE", "cuda")
 
@@ -59,6 +60,15 @@ def _at_odd_offsets(make: Maker) -> Maker:
     return make_shifted
 
 
+def _without_our_library(make: Maker) -> Maker:
+    """On the portable kernels, which torch.compile fuses on a GPU."""
+
+    def make_portable(params: peers.Params) -> Contender:
+        return portable_kernels(DEVICE.partition(":")[0].upper())(make(params))
+
+    return make_portable
+
+
 _ADAM, _TORCH = "FusedAdam", "torch AdamW(fused=True)"
 _CLIPPED, _COPY = "torch: clip, fused step", "a copy of the same bytes"
 _MAKERS: dict[str, Maker] = {
@@ -68,6 +78,7 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, nearest": _ours(FusedAdam, stochastic_rounding=False),
     "FusedAdam, 7 bytes": _ours(FusedAdam, **SEVEN_BYTES),
     "FusedAdam, 7 bytes, clipping": _ours(FusedAdam, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
+    "7 bytes, portable": _without_our_library(_ours(FusedAdam, **SEVEN_BYTES)),
     "torch: copy, clip, fused step, copy": peers.torch_mastered,
     "bitsandbytes AdamW8bit": peers.bitsandbytes_adamw,
     "torchao AdamW8bit": peers.torchao_adamw,
@@ -118,6 +129,8 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     for package in filter(importlib.util.find_spec, ["bitsandbytes", "torchao"]):
         eight[f"{package} AdamW8bit"] = 1.0
     yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
+    portable = {"7 bytes, portable": None, "FusedAdam, 7 bytes": 1 / 3}
+    yield "The portable kernels, a Llama of 1B", LLAMA_1B, torch.bfloat16, portable
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         odd = ["FusedAdam, odd offsets", "torch, odd offsets", _ADAM]
         yield f"Adam, {name} at odd offsets, GPT-2", GPT2, dtype, dict.fromkeys(odd)
@@ -135,7 +148,7 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
     for title, shapes, dtype, rows in _cases():
         if options.only not in title:
             continue
-        shapes = shapes if on_gpu else shapes[-3:]
+        shapes = shapes if on_gpu else shapes[-1 if shapes is LLAMA_1B else -3 :]
         steps = {name: _MAKERS[name](parameters(shapes, dtype, DEVICE)) for name in rows}
         contenders = {name: partial(_repeat, step) for name, step in steps.items()}
         targets = {name: target for name, target in rows.items() if target}

@@ -19,6 +19,8 @@ def _gpt2_small() -> Shapes:
 
 GPT2 = _gpt2_small()  # 148 tensors, 124M elements
 GPT2_MATRICES = [shape for shape in GPT2[2:] if len(shape) == 2]  # 4 in each of 12 layers
+_LLAMA_LAYER = [(2048,), (2048, 2048), (512, 2048)] * 2 + [(8192, 2048)] * 2 + [(2048, 8192)]
+LLAMA_1B: Shapes = [(128256, 2048), *_LLAMA_LAYER * 16, (2048,)]
 SMALL: Shapes = [(8, 768)] * 1000
 TINY: Shapes = [(8,)] * 1000
 # Rank 8 on the query and value projections of Llama 2 7B, as PEFT has it by default.

@@ -1,5 +1,6 @@
 """Loads the CUDA library, and stands in for it where it is missing. See docs/cuda.md."""
 
+import contextlib
 import ctypes
 import functools
 import json
@@ -32,16 +33,32 @@ def load(package: Path) -> Kernels:
         built_with, torch_cuda = build["cuda"], torch.version.cuda
         if torch_cuda is None:
             return Kernels(None, f"not loaded: torch {torch.__version__} has no CUDA")
-        # pip builds against a torch of its own choice, and the driver need only suit the user's.
-        if _major(built_with) > _major(torch_cuda):
-            advice = "get setuptools, ninja and pybind11, then reinstall with --no-build-isolation"
-            mismatch = f"built with CUDA {built_with}, newer than torch's {torch_cuda}"
-            return Kernels(None, f"not loaded: {mismatch}; {advice}")
+        # pip builds against a torch of its own choice. A driver that runs the user's may be older.
+        needed = _major(built_with)
+        if needed > _major(torch_cuda) and needed > (most := _drivers_cuda()):
+            return Kernels(None, f"not loaded: {_too_new(built_with, most, torch_cuda)}")
         register = ctypes.CDLL(str(package / build["library"])).torchops_register_cuda_kernel
     except (OSError, ValueError, AttributeError) as error:  # a file is missing or damaged
         return Kernels(None, f"not loaded: {error}")
     register.argtypes, register.restype = [ctypes.c_char_p, ctypes.c_void_p], ctypes.c_char_p
     return Kernels(register, f"built with CUDA {built_with} for {build['architectures']}")
+
+
+def _drivers_cuda() -> int:
+    """The last major version of CUDA that the driver runs, or 0. Asking does not start it."""
+    version = ctypes.c_int()
+    with contextlib.suppress(OSError):
+        ctypes.CDLL("libcuda.so.1").cuDriverGetVersion(ctypes.byref(version))
+    return version.value // 1000
+
+
+def _too_new(built_with: str, most: int, torch_cuda: str) -> str:
+    driver = f"the driver runs only CUDA {most}" if most else "there is no driver"
+    return (
+        f"built with CUDA {built_with}, but {driver}. Update the driver, or get a toolkit for CUDA "
+        f"{torch_cuda} and run in a clone: "
+        "CUDA_HOME=TOOLKIT pip install --force-reinstall --no-deps ."
+    )
 
 
 def _major(version: str) -> int:
@@ -64,14 +81,15 @@ def register_kernel(op: str) -> None:
 
 
 def _stand_in(op: str, *arguments: Any, **options: Any) -> torch.Tensor | None:
-    _warn_once()
+    if torch.version.hip is None:  # AMD's GPUs have this key too, and no library to miss
+        _warn_once()
     return portable_kernel(op, *arguments, **options)
 
 
 @functools.cache
 def _warn_once() -> None:
     warnings.warn(
-        f"torchops_ds runs its slow, portable kernels on CUDA tensors, as its CUDA kernels were "
+        f"torchops_ds runs its slower, portable kernels on CUDA tensors, as its CUDA kernels were "
         f"{kernels.description}",
         RuntimeWarning,
         stacklevel=1,

@@ -4,7 +4,7 @@ import ast
 import contextlib
 import numbers
 import operator
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -34,6 +34,13 @@ def from_text(value: Any) -> Any:
             parsed = parse(value.strip())
             return parsed if isinstance(parsed, int | float | tuple | list) else value
     return value
+
+
+def from_texts(keywords: Mapping[str, Any], textual: Collection[str]) -> dict[str, Any]:
+    """Those that are `textual` stay as they are, but "None" names no folder."""
+    parsed = {name: x if name in textual else from_text(x) for name, x in keywords.items()}
+    is_unset = isinstance(folder := parsed.get("swap_dir"), str) and from_text(folder) is None
+    return {**parsed, "swap_dir": None} if is_unset else parsed
 
 
 def plain(value: Any) -> Any:

@@ -8,13 +8,13 @@ from torchops_ds import _cuda
 @pytest.fixture(scope="session")
 def toolkit():
     """Where there is one, the CUDA library must have been built with it."""
-    from build_support import cuda
+    from build_support.toolkit import Toolkit, Unavailable
 
     if os.environ.get("TORCHOPS_DS_CUDA") == "0":
         pytest.skip("TORCHOPS_DS_CUDA is 0")
     try:
-        return cuda.Toolkit.find()
-    except cuda.Unavailable as reason:
+        return Toolkit.find()
+    except Unavailable as reason:
         assert os.environ.get("TORCHOPS_DS_CUDA") != "1", reason
         pytest.skip(str(reason))
 

@@ -78,7 +78,6 @@ def test_importing_starts_no_driver(cuda_library):
         ({"skipped": "found no nvcc"}, "13.0", "not built: found no nvcc"),
         (BUILT, "13.0", f"not loaded: .*{LIBRARY}.*No such file"),
         (BUILT, None, "not loaded: torch .* has no CUDA"),
-        (BUILT, "12.8", "not loaded: built with CUDA 13.0, newer than torch's 12.8"),
     ],
 )
 def test_the_loader_says_why(build, torch_cuda, reason, tmp_path, monkeypatch):
@@ -88,6 +87,17 @@ def test_the_loader_says_why(build, torch_cuda, reason, tmp_path, monkeypatch):
     kernels = _cuda.load(tmp_path)
     assert kernels.register is None
     assert re.match(reason, kernels.description)
+
+
+@pytest.mark.parametrize(
+    ("driver", "reason"),
+    [(12, "the driver runs only CUDA 12.*CUDA_HOME=TOOLKIT pip install"), (13, "No such file")],
+)
+def test_beside_an_older_torch_the_driver_decides(driver, reason, tmp_path, monkeypatch):
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    monkeypatch.setattr(_cuda, "_drivers_cuda", lambda: driver)
+    (tmp_path / "_build_info.json").write_text(json.dumps({"cuda": BUILT}))
+    assert re.search(reason, _cuda.load(tmp_path).description)
 
 
 WITHOUT_THE_LIBRARY = """

@@ -15,6 +15,7 @@ from tests.distributed.ranks import LOOPBACK, Ranks
 from tests.support.steps import assert_same_bits
 from tests.support.training import OPTIMIZERS, SEVEN_BYTES
 from tests.support.worker import Worker
+from torchops_ds import _shards
 from torchops_ds.integrations import offload_weights
 from torchops_ds.optim import AdamW8bit, FusedAdafactor, FusedAdamW
 
@@ -216,6 +217,20 @@ def test_the_explanation_agrees_with_the_devices_peak(toy, kind, options, in_bac
     assert explanation.kernels == ("native" if "cpu_offload" in options else "portable")
 
 
+def gradients_with_edits_in_place():
+    results = []
+    for place in (offload_weights, lambda model: model.to("toy")):
+        torch.manual_seed(0)
+        model = place(nn.Sequential(nn.Linear(3, 3), nn.ReLU(inplace=True), nn.Linear(3, 3)))
+        model(torch.randn(2, 2, 3).to("toy")).relu_().sum().backward()
+        results.append([_shards.local(param.grad).cpu() for param in model.parameters()])
+    torch.testing.assert_close(*results)
+
+
+def test_a_blocks_output_may_be_edited_in_place(alone):
+    alone.run(gradients_with_edits_in_place)
+
+
 def units_of(build, **options):
     model = offload_weights(build(), **options)
     assert dist.get_world_size() == 1
@@ -225,6 +240,12 @@ def units_of(build, **options):
 def with_a_shared_weight():
     model = Model()
     model.blocks[2].up.weight = model.blocks[1].up.weight
+    return model
+
+
+def with_a_shared_module():
+    model = Model()
+    model.blocks[2].up = model.blocks[1].up
     return model
 
 
@@ -240,6 +261,7 @@ def one_block():
 def test_which_modules_are_blocks(alone):
     assert alone.run(units_of, Model) == ["", "blocks.0", "blocks.1", "blocks.2"]
     assert alone.run(units_of, with_a_shared_weight) == ["", "blocks.0"]
+    assert alone.run(units_of, with_a_shared_module) == ["", "blocks.0"]
     assert alone.run(units_of, nested) == ["", "1.0.0", "1.0.1", "1.1.0", "1.1.1"]
     for blocks in (Block, "Block", [Block]):
         assert alone.run(units_of, one_block, blocks=blocks) == ["", "blocks.0"]

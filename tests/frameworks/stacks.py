@@ -106,9 +106,12 @@ def train(stack, options, layers=2, dtype=torch.bfloat16, library="Trainer", res
     torch.accelerator.reset_peak_memory_stats()
     before = torch.accelerator.memory_allocated()
     with _as_on_gpus(stack != "one process"), tempfile.TemporaryDirectory() as folder:
+        evaluates_first = settings.pop("evaluates_first", False)
         trainer = _trainer(library, llama(layers, dtype), settings.pop("folder", folder), settings)
         if options is not None:
             use_in_trainer(trainer, FusedAdamW, **options)
+        if evaluates_first:
+            trainer.evaluate(trainer.train_dataset[:2])
         torch.accelerator.reset_peak_memory_stats()
         trainer.train(resume_from_checkpoint=resume)
         peak = torch.accelerator.max_memory_allocated() - before

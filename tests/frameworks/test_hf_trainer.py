@@ -301,6 +301,26 @@ def test_under_lora_the_base_is_cast_and_the_adapters_are_not(tmp_path):
     assert kinds == {(True, torch.float32), (False, torch.bfloat16)}
 
 
+def test_other_parameters_are_still_clipped(tmp_path):
+    use_in_trainer(trainer := make_trainer(tmp_path, max_grad_norm=1.0), FusedAdamW)
+    trainer.train()
+    (critic := torch.nn.Parameter(torch.ones(1))).grad = torch.full((1,), 100.0)
+    assert trainer.accelerator.clip_grad_norm_([critic], 1.0) == 100
+    assert critic.grad.item() == pytest.approx(1)
+
+
+def test_a_trainer_that_builds_our_class_itself_is_refused(tmp_path):
+    use_in_trainer(trainer := make_trainer(tmp_path), FusedSGD)
+    trainer.optimizer_cls_and_kwargs = FusedSGD, {"momentum": 0.9}
+    with pytest.raises(ValueError, match=r"drop this call.*one that builds FusedSGD"):
+        trainer.train()
+
+
+def test_a_folder_of_none_is_no_folder(tmp_path):
+    use_in_trainer(trainer := make_trainer(tmp_path, optim_args="swap_dir=None"), FusedAdamW)
+    assert trainer.create_optimizer().explain().disk_bytes == 0
+
+
 def test_the_explanation_is_logged_once(tmp_path, caplog):
     use_in_trainer(trainer := make_trainer(tmp_path), FusedAdamW, foreach=True)
     trainer.train()

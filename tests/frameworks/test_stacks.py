@@ -119,6 +119,16 @@ def test_a_run_resumes_to_the_same_bits(run, tmp_path, stack, kind):
         assert_moved_alike(resumed[0], straight)
 
 
+@pytest.mark.parametrize("stack", ["FSDP2", slow("FSDP2 on the host")])
+def test_an_evaluation_before_training_changes_nothing(run, stack):
+    first, second = (
+        run(stacks.train, stack, SEVEN_BYTES, dtype=torch.float32, evaluates_first=each)[0]
+        for each in (True, False)
+    )
+    assert_same_bits(first["weights"], second["weights"])
+    assert first["explained"] == second["explained"]
+
+
 def peak_of_prepare(**options):
     from accelerate import Accelerator
 

@@ -97,6 +97,17 @@ def test_a_state_that_is_loaded_again_and_again_while_the_weights_go_on(device):
     assert_binomial(moves(load_the_first, device))
 
 
+def test_so_does_one_that_each_round_loads_into_a_new_optimizer(device):
+    param = nn.Parameter(torch.full((2000,), 1.5, dtype=torch.bfloat16, device=device))
+    param.grad, saved = torch.ones_like(param), None
+    for _ in range(400):
+        optimizer = FusedSGD([param], lr=0.05 * LAST_PLACE)
+        optimizer.load_state_dict(saved or optimizer.state_dict())
+        optimizer.step()
+        saved = saved or copy.deepcopy(optimizer.state_dict())
+    assert_binomial((1.5 - param.detach().cpu().float()) / LAST_PLACE)
+
+
 def test_adamw_whose_state_is_cleared_every_ten_steps(device):
     param = nn.Parameter(torch.full((100_000,), 1.5, dtype=torch.bfloat16, device=device))
     param.grad, optimizer = torch.ones_like(param), FusedAdamW([param], lr=1e-4, weight_decay=0)

@@ -1,6 +1,7 @@
 """Each way of installing gives a package that works elsewhere, with no compiler. These download."""
 
 import os
+import re
 import shutil
 import sys
 import zipfile
@@ -95,3 +96,38 @@ def test_pip_install_of_a_folder(clone, tmp_path):
 
 def test_pip_install_from_git_in_an_isolated_build(tmp_path):
     assert smoke_test(sys.executable, f"git+{ROOT.as_uri()}", tmp_path)
+
+
+@pytest.fixture(scope="module")
+def no_toolkit(tmp_path_factory):
+    """The environment of a machine whose nvcc is gone."""
+    folder = tmp_path_factory.mktemp("no toolkit")
+    (nvcc := folder / "nvcc").write_text("#!/bin/sh\nexit 127\n")
+    nvcc.chmod(0o755)
+    return {"CUDA_HOME": str(folder), "PATH": f"{folder}:{os.environ['PATH']}", "PYTHONPATH": ""}
+
+
+@pytest.mark.parametrize("source", ["git", "make dist"])
+def test_without_a_toolkit_a_new_environment_gets_the_cuda_kernels(no_toolkit, tmp_path, source):
+    wanted = f"git+{ROOT.as_uri()}"
+    if source == "make dist":
+        run(["git", "clone", ROOT, clone := tmp_path / "clone"])
+        run(["make", "dist"], cwd=clone, env=no_toolkit, timeout=3600)
+        (wanted,) = clone.glob("dist/*manylinux*.whl")
+    run_python("-m", "venv", tmp_path / "new")
+    python, place = tmp_path / "new/bin/python", {"cwd": tmp_path, "env": no_toolkit}
+    run([python, "-m", "pip", "install", "--no-compile", wanted], **place, timeout=3600)
+    report = run([python, "-m", "torchops_ds", "report"], **place).stdout
+    assert re.search(r"CUDA kernels +built with CUDA \d", report) and "portable" not in report
+    run([python, "-c", *blocks(ROOT / "README.md", "python")], **place)
+
+
+def test_a_toolkit_for_cuda_12_serves(clone, tmp_path):
+    if shutil.which("micromamba") is None:
+        pytest.skip("needs micromamba")
+    packages = [f"cuda-{name}=12.6" for name in ("nvcc-impl", "cudart-static", "cudart-dev")]
+    run(["micromamba", "create", "-y", "-p", tmp_path / "cuda", "-c", "conda-forge", *packages])
+    env = {"CUDA_HOME": str(tmp_path / "cuda"), "TORCH_CUDA_ARCH_LIST": "8.0", "PYTHONPATH": ""}
+    run(["make", "build", f"PYTHON={sys.executable}"], cwd=clone, env=env, timeout=1800)
+    report = run_python("-m", "torchops_ds", "report", cwd=clone, env=env).stdout
+    assert "built with CUDA 12.6 for 8.0" in report

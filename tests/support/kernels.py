@@ -4,16 +4,14 @@ TORCHOPS_DS_TEST_DEVICE=name runs them on that device alone, where a missing dev
 """
 
 import contextlib
-import functools
 import os
-import warnings
 
 import pytest
 import torch
 
+from benchmarks.launches import portable_kernels
 from torchops_ds import _C
 from torchops_ds._declarations import COMPUTING_OPS, LIST_STEP
-from torchops_ds.portable.kernels import portable_kernel
 
 ONLY_DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE")
 OPTIMIZER_OPS = [op for op in COMPUTING_OPS if op != LIST_STEP]
@@ -36,11 +34,7 @@ def using(kernel):
         finally:
             _C.use_instruction_set(before)
     elif kernel == "portable":
-        with torch.library._scoped_library("deepspeed", "IMPL") as library:
-            with warnings.catch_warnings():
-                warnings.simplefilter("ignore")  # about overriding a kernel
-                for op in COMPUTING_OPS:
-                    library.impl(op, functools.partial(portable_kernel, op), "CPU")
+        with portable_kernels("CPU"):
             yield torch.device("cpu")
     else:
         yield torch.empty(0, device=kernel).device

@@ -2,7 +2,8 @@
 
 import contextlib
 import functools
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -10,18 +11,16 @@ from torch import Tensor
 
 from .._checks import NARROW_DTYPES, dtype_text, refuse, shape_text
 from .._state import random_bits
-from .._state.codecs.base import blocks_of
-from .._stores.task import cut_into_runs
 from .._torch.compiler import compile_with_dynamic_rows
+from ..portable.fusion import GPUS
 from ..portable.operands import Operands, Settings
+from ..portable.pieces import has_rows, pieces
 from .batch import Batch, Controls
 from .kernels import Step
 
 # Each eager op makes a temporary, which should stay in a CPU's cache.
 _PIECE_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
-_ROW = 128
-"""The length of a compiled piece's rows, which is a whole number of every codec's blocks."""
-_FUSING_DEVICES = ("cpu", "cuda", "xpu")
+_FUSING_DEVICES = ("cpu", *GPUS)
 
 
 class Update(NamedTuple):
@@ -125,61 +124,44 @@ def _step_batch(
         taken = random_bits.next_count(count.reshape(()))
         arguments = {"step": scalar(taken), **keywords}
         key = batch.rounding_keys[i] if batch.rounding_keys else None
-        start, secret = random_bits.stream(key, taken) if key is not None else (None, None)
-        for piece, is_fused in _pieces(batch, i, settings, fuses):
-            run = _compiled_step() if is_fused else _step_piece
-            run(update, piece, arguments, None if start is None else start + piece.first, secret)
+        stream = None if key is None else random_bits.stream(key, taken)
+        most = _LARGE_PIECE if fuses or device.type != "cpu" else _PIECE_ON_A_CPU
+        for piece in pieces(_operands(batch, i, settings, stream), most, in_rows=fuses):
+            if fuses and has_rows(piece):
+                first = torch.full((), piece.first, device=device)
+                piece = replace(piece, first=first, whole=None)
+                _compiled_step()(piece.tensors(), update, piece, arguments)
+            elif piece.param.numel():
+                _step_piece(update, piece, arguments)
+            else:
+                continue
             has_begun()
         count.copy_(settings.unless_skipped(taken, count.reshape(())).view(count.shape))
 
 
-def _pieces(
-    batch: Batch, i: int, settings: Settings, fuses: bool
-) -> Iterator[tuple[Operands, bool]]:
-    """Those of one parameter, each with whether the compiled step takes it."""
+def _operands(
+    batch: Batch, i: int, settings: Settings, stream: random_bits.Stream | None
+) -> Operands:
     codecs = list(batch.codecs.values())
     stored = [batch.arrays[codec.key][i] for codec in codecs]
     scales = [batch.arrays[each.arrays[1].key][i] if each.block > 1 else None for each in codecs]
-    scales = scales if batch.block > 1 else []
     low_bits = [each for each in (batch.low_bits or [])[i : i + 1] if each is not None]
     tensors = [batch.params[i].detach(), batch.grads[i].detach(), *stored, *low_bits]
     if tensors[0].dim() == 0:  # the float64 hyperparameters would promote it
         tensors = [each.view(1) for each in tensors]
-    most = _LARGE_PIECE if fuses or not tensors[0].is_cpu else _PIECE_ON_A_CPU
-    runs: Any = [tensors]  # the rows of a strided tensor do not end where blocks do
-    if not scales or all(each.is_contiguous() for each in tensors):
-        runs = cut_into_runs(tensors, tensors[0], most)
-    first, stochastic = 0, tuple(NARROW_DTYPES) if batch.stochastic else ()
-    for run in runs:
-        parts = [(run, False)]
-        if fuses and run[0].numel() >= 2 * _ROW and all(each.is_contiguous() for each in run):
-            body = run[0].numel() // _ROW * _ROW
-            parts = [([each.view(-1)[:body].view(-1, _ROW) for each in run], True)]
-            if body < run[0].numel():
-                parts.append(([each.view(-1)[body:] for each in run], False))
-        for (param, grad, *arrays), is_fused in parts:
-            span = slice(first, first + param.numel())
-            piece = Operands(
-                *(settings, param, grad, arrays[: len(stored)], None),
-                master=arrays[-1] if low_bits else None,
-                copy=None,
-                rounding_key=None,
-                stochastic=stochastic,
-                codecs=codecs,
-                scales=[x if x is None else x[blocks_of(span, batch.block)] for x in scales],
-                first=first,
-            )
-            first = span.stop
-            if param.numel():
-                yield piece, is_fused
+    param, grad, *arrays = tensors
+    return Operands(
+        *(settings, param, grad, arrays[: len(stored)]),
+        master=arrays[-1] if low_bits else None,
+        copy=None,
+        stochastic=tuple(NARROW_DTYPES) if batch.stochastic else (),
+        codecs=codecs,
+        scales=scales if batch.block > 1 else [],
+        stream=stream,
+    )
 
 
-def _step_piece(
-    update: Update, piece: Operands, keywords: Mapping[str, Any], start: Any, secret: Any
-) -> None:
-    if start is not None:
-        positions = torch.arange(piece.param.numel(), dtype=torch.int32, device=piece.param.device)
-        piece.bits = random_bits.bits_at(positions.view(piece.param.shape), start, secret)
+def _step_piece(update: Update, piece: Operands, keywords: Mapping[str, Any]) -> None:
     weight, *states = update(piece.weight(), piece.grad(), piece.states(), keywords)
     piece.store_states(*states)
     piece.store_weight(weight)
@@ -188,10 +170,4 @@ def _step_piece(
 @functools.cache
 def _compiled_step() -> Callable[..., None]:
     """One graph serves tensors of every size."""
-    compiled = compile_with_dynamic_rows(_step_piece)
-
-    def run(update: Update, piece: Operands, *others: Any) -> None:
-        tensors = [piece.param, piece.raw_grad, piece.master, *piece.stored, *piece.scales]
-        compiled([each for each in tensors if each is not None], update, piece, *others)
-
-    return run
+    return compile_with_dynamic_rows(_step_piece)

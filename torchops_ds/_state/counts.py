@@ -21,6 +21,7 @@ import torch
 from .. import _C
 from .._tensors import PLAIN_TYPES
 from .._torch.dispatcher import unintercepted
+from .._torch.references import attributes_of
 from .._torch.tensors import version
 from .._values import Group
 from . import precision, seeds
@@ -44,7 +45,6 @@ class CountWatch:
         self._set_back: set[int] = set()
         """The ids of parameters whose seeds have yet to change."""
         self._loaded: int | None = None
-        self._weights_at_loads: dict[int, list[seeds.Seed]] = {}
 
     def look(self, groups: Sequence[Group], states: States, has_changed: bool = False) -> None:
         """Find what has been set back since the last look. `has_changed` is for new arrays."""
@@ -66,7 +66,10 @@ class CountWatch:
     def after_load(self, groups: Sequence[Group], counts: Sequence[float]) -> None:
         """`look` has seen the new state."""
         loaded = hash((*(group["rounding_seed"] for group in groups), *counts))
-        self._loaded = loaded if self._set_back or self._loaded is not None else None
+        earlier = _weights_at_loads(groups) if self._is_needed else {}
+        may_repeat = self._set_back or self._loaded is not None or loaded in earlier
+        self._loaded = loaded if may_repeat else None
+        earlier.setdefault(loaded, [])
         self._set_back, self.since = set(), Since.NOTHING
 
     def next_seeds(self, groups: Sequence[Group], states: States) -> list[seeds.Seed]:
@@ -78,7 +81,9 @@ class CountWatch:
         self.look(groups, states)
         if self._loaded is not None:
             of_weights = seeds.from_weights(groups, groups, on_host)
-            if self._weights_at_loads.setdefault(self._loaded, of_weights) != of_weights:
+            earlier = _weights_at_loads(groups).setdefault(self._loaded, [])
+            earlier[:] = earlier or of_weights
+            if earlier != of_weights:
                 seeds.assign(groups, of_weights)
             self._loaded = None
         if self._set_back:
@@ -93,6 +98,15 @@ class CountWatch:
         if new is old and noted != noted:
             return False
         return _value(new) < max(_value(old), noted if noted == noted else 0)
+
+
+def _weights_at_loads(groups: Sequence[Group]) -> dict[int, list[seeds.Seed]]:
+    """For each state that has been loaded, the weights' digests at its first repeat.
+
+    It goes with a parameter, as a loop may build a new optimizer for each load.
+    """
+    first = next((param for group in groups for param in group["params"]), None)
+    return {} if first is None else vars(attributes_of(first)).setdefault("weights_at_loads", {})
 
 
 def _value(count: Any) -> float:

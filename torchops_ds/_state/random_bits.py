@@ -9,6 +9,9 @@ _SMALLEST_NORMAL_FLOAT16 = 2.0**-14
 
 WEIGHT, FIRST_STATE = range(2)
 
+Stream = tuple[torch.Tensor, torch.Tensor]
+"""The `start` and the `key` that `bits_at` takes."""
+
 
 def _times(x: Any, factor: int) -> Any:
     # The factor read as a signed number gives the same low word and cannot overflow.
@@ -21,11 +24,13 @@ def _scramble(x: Any, key: Any) -> Any:
     return x ^ x >> 16
 
 
-def _positions(param: torch.Tensor) -> torch.Tensor:
-    """Each element's place in the parameter's memory order."""
-    strides = param.stride()
+def positions(param: torch.Tensor, is_row_major: bool = False) -> torch.Tensor:
+    """Each element's place in the parameter's memory order, or in row-major order."""
+    dtype = torch.int32 if param.numel() < 2**31 else torch.int64
+    places, strides = torch.arange(param.numel(), dtype=dtype, device=param.device), param.stride()
+    if is_row_major or param.is_contiguous():
+        return places.view(param.shape)
     outer_first = sorted(range(param.dim()), key=lambda dim: -strides[dim])
-    places = torch.arange(param.numel(), device=param.device)
     places = places.view([param.size(dim) for dim in outer_first])
     return places.permute([outer_first.index(dim) for dim in range(param.dim())])
 
@@ -41,8 +46,8 @@ def next_count(count: torch.Tensor) -> torch.Tensor:
     return torch.where(count < 2**24, count + 1, beyond)
 
 
-def stream(rounding_key: int, step: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `start` and the `key` of one tensor in one step."""
+def stream(rounding_key: int | torch.Tensor, step: torch.Tensor) -> Stream:
+    """Of one tensor in one step, or of each item of two vectors."""
     name, count = rounding_key >> 32 & _WORD, step.to(torch.int64) & _WORD
     start = _scramble(name, _scramble(count, 0x85EBCA6B)) + (rounding_key & _WORD)
     return start, _scramble(count, _scramble(name, 0x9E3779B9))
@@ -52,15 +57,15 @@ def _signed(word: Any) -> Any:
     return word - (word >> 31 << 32)
 
 
-def bits_at(positions: torch.Tensor, start: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
+def bits_at(places: torch.Tensor, start: torch.Tensor, key: torch.Tensor) -> torch.Tensor:
     """In int32, whose arithmetic wraps around, and is several times as fast as int64's."""
-    spread = (positions.int() + _signed(start & _WORD).int()) * _signed(0x85EBCA6B)
+    spread = (places.int() + _signed(start & _WORD).int()) * _signed(0x85EBCA6B)
     return (spread ^ (spread >> 13 & 0x7FFFF) ^ _signed(key).int()) * _signed(0xC2B2AE35)
 
 
 def draw(param: torch.Tensor, rounding_key: int, step: torch.Tensor) -> torch.Tensor:
     """32 random bits for each element."""
-    return bits_at(_positions(param), *stream(rounding_key, step)).long() & _WORD
+    return bits_at(positions(param), *stream(rounding_key, step)).long() & _WORD
 
 
 def remixed_dither(bits: torch.Tensor) -> torch.Tensor:

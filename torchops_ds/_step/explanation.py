@@ -180,5 +180,8 @@ def _without_effect(
         yield "norm_group", "max_grad_norm is off"
     if given.get("buffer_bytes") not in (None, options.BUFFER_BYTES) and not context.store.on_host:
         yield "buffer_bytes", "neither cpu_offload nor swap_dir is set"
-    for option in filter(given.get, ("foreach", "capturable")):
-        yield option, "every step is fused, and can be captured, anyway"
+    if given.get("foreach"):
+        yield "foreach", "every step is fused anyway"
+    if given.get("capturable"):
+        held = "cannot hold a step on the host" if context.store.on_host else "needs no option"
+        yield "capturable", f"a CUDA graph {held}"

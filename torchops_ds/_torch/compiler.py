@@ -1,7 +1,9 @@
 """Dynamo and Inductor."""
 
+import contextlib
 import sys
-from collections.abc import Callable
+import types
+from collections.abc import Callable, Iterator
 from typing import Any, TypeVar
 
 import torch
@@ -9,6 +11,9 @@ import torch
 from .tensors import example_values
 
 Function = TypeVar("Function", bound=Callable[..., Any])
+
+_MOST_GRAPHS = 128
+"""Of one kernel, which has one for each setting of its flags."""
 
 
 def never_traced(function: Function) -> Function:
@@ -127,16 +132,47 @@ def _inductor_with_scalars_apart(module: torch.fx.GraphModule, _: list[Any]) -> 
     return lambda *arguments: rest(*arguments, *before(*arguments))
 
 
-def compile_with_dynamic_rows(function: Callable[..., None]) -> Callable[..., None]:
-    """The result takes the tensors whose first size varies, and then `function`'s arguments."""
-    compiled = torch.compile(function, dynamic=False, backend=_inductor_with_scalars_apart)
+class CompilationError(Exception):
+    """Nothing of the function has run."""
 
-    def run(varying: list[torch.Tensor], *arguments: Any) -> None:
+
+@contextlib.contextmanager
+def _as_a_kernel() -> Iterator[None]:
+    dynamo = torch._dynamo
+    try:
+        with (
+            dynamo.config.patch(recompile_limit=_MOST_GRAPHS),
+            # An op's kernel runs below this key, which tracing needs.
+            torch._C._SetExcludeDispatchKeyGuard(torch.DispatchKey.ADInplaceOrView, False),
+        ):
+            yield
+    except (dynamo.exc.TorchDynamoException, dynamo.exc.FailOnRecompileLimitHit) as error:
+        raise CompilationError(" ".join(str(error).strip().splitlines()[:2])) from error
+
+
+def compile_with_dynamic_rows(
+    function: Callable[..., Any], is_a_kernel: bool = False
+) -> Callable[..., Any]:
+    """The result takes the tensors whose first size varies, and then `function`'s arguments.
+
+    A kernel is one graph that rounds where eager code would, or else raises CompilationError. Its
+    scalars stay in that graph, as on a GPU each op apart would cost a launch.
+    """
+    how: dict[str, Any] = {"backend": _inductor_with_scalars_apart}
+    if is_a_kernel:
+        how = {"fullgraph": True, "options": {"emulate_precision_casts": True}}
+        # Dynamo keeps the graphs on the code, so this one gets a copy.
+        function = types.FunctionType(function.__code__.replace(), function.__globals__)
+    compiled = torch.compile(function, dynamic=False, **how)
+
+    def run(varying: list[torch.Tensor], *arguments: Any) -> Any:
         for tensor in varying:
             torch._dynamo.maybe_mark_dynamic(tensor, 0)
-        compiled(*arguments)
+        with _as_a_kernel() if is_a_kernel else contextlib.nullcontext():
+            result = compiled(*arguments)
         # Compiling it leaves names of floats there. The next graph would take its own floats of
         # those names for constants, and so be compiled anew for each value of a schedule.
         torch._dynamo.symbolic_convert.TensorifyState.clear()
+        return result
 
     return run

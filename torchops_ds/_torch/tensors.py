@@ -71,3 +71,8 @@ def forbid_data_pointer(tensor: torch.Tensor, message: str) -> None:
     """Any code that asks for the address of its memory raises this, where it would get null."""
     storage = torch.Tensor.untyped_storage(tensor)
     torch._C._set_storage_data_ptr_access_error_msg(storage._cdata, message)
+
+
+def is_view(tensor: torch.Tensor) -> bool:
+    """For autograd."""
+    return tensor._is_view()

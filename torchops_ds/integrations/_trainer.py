@@ -12,7 +12,7 @@ import torch
 
 from .._checkpoint import notice
 from .._checks import refuse
-from .._values import from_text
+from .._values import from_texts
 from ..optim._base import FusedOptimizer
 from . import _trainer_arguments as arguments
 from ._trainer_arguments import OWNER
@@ -27,7 +27,7 @@ def use_in_trainer(trainer: Any, cls: type[FusedOptimizer], **options: Any) -> N
     Call it before `trainer.train()`. The optimizer gets the groups that the trainer would have made
     itself, with their learning rates, betas, eps and weight decay. It clips in its kernel in the
     Trainer's place, and the Trainer logs the norm from before clipping. On resuming, your options
-    hold, and the checkpoint's state is converted to them::
+    for precision and clipping hold, and the checkpoint's state is converted to them::
 
         use_in_trainer(trainer, FusedAdamW, state_dtype=torch.int8, extra_weight_bits=8)
         trainer.train()
@@ -51,7 +51,7 @@ def use_in_trainer(trainer: Any, cls: type[FusedOptimizer], **options: Any) -> N
         expected = "one without DeepSpeed (for that, call torchops_ds.compat.install())"
         refuse(OWNER, "trainer", expected, "one with it")
     options = arguments.with_those_of_optim(trainer.args, cls, options)
-    options = {k: v if k in cls.textual_arguments else from_text(v) for k, v in options.items()}
+    options = from_texts(options, cls.textual_arguments)
     # Refuses bad options now, and not after the data has been prepared.
     cls([torch.ones(1, 1)], **arguments.keywords(trainer.args, cls, options)).close()
     _Integration(trainer, cls, options).install()
@@ -68,6 +68,7 @@ class _Integration:
         self._trainer, self._cls, self._options = trainer, cls, options
         self._memory = MemorySaver(trainer, cls, options)
         self._optimizer: Any = None
+        self._has_explained = False
         self._unanswered: list[torch.Tensor] = []
 
     def install(self) -> None:
@@ -95,8 +96,8 @@ class _Integration:
             theirs = trainer.optimizer
         finally:
             trainer.args, trainer.optimizer = given, None
-        if not isinstance(theirs, torch.optim.AdamW | cls):
-            expected = f"a create_optimizer() that builds {cls.__name__}, or torch's AdamW"
+        if not isinstance(theirs, torch.optim.AdamW):  # we would lose the settings of any other
+            expected = "one that builds torch's AdamW (if it builds our class, drop this call)"
             refuse(OWNER, "trainer", expected, f"one that builds {type(theirs).__name__}")
         if getattr(trainer.lr_scheduler, "optimizer", None) is theirs:
             expected = "one that makes its scheduler in create_scheduler()"
@@ -115,12 +116,18 @@ class _Integration:
         return trainer.optimizer
 
     def _prepare(self, prepare: Any, *objects: Any, **keywords: Any) -> Any:
+        trainer = self._trainer
         if not any(each is self._optimizer for each in objects if each is not None):
+            is_first = trainer.is_fsdp_enabled and trainer.optimizer is None
+            if is_first and len(objects) == 1 and objects[0] is trainer.model:
+                # An evaluation before training shards the model, and so fixes its dtype.
+                return self._prepare(prepare, *objects, trainer.create_optimizer())[0]
             return prepare(*objects, **keywords)
         with self._memory.preparing():
             prepared = prepare(*objects, **keywords)
         self._memory.watch(prepared)
-        if self._trainer.is_world_process_zero():  # at a level that shows by default
+        if trainer.is_world_process_zero() and not self._has_explained:
+            self._has_explained = True  # at a level that shows by default
             _log.warning("%s", self._optimizer.explain())
         return prepared
 
@@ -128,11 +135,15 @@ class _Integration:
         self, clip: Any, parameters: Any, max_norm: float, norm_type: float = 2
     ) -> Any:
         """The Trainer asks for this before the step, and logs the answer after it."""
-        is_the_trainers = norm_type == 2 and max_norm in (
-            self._trainer.args.max_grad_norm,
-            math.inf,
+        parameters = [parameters] if isinstance(parameters, torch.Tensor) else list(parameters)
+        groups = getattr(self._optimizer, "param_groups", ())
+        ours = (param for group in groups for param in group["params"])
+        is_the_trainers = (
+            getattr(self._optimizer, "last_grad_norm", None) is not None
+            and (max_norm, norm_type) in [(self._trainer.args.max_grad_norm, 2), (math.inf, 2)]
+            and _trainable(parameters) == _trainable(ours)
         )
-        if not is_the_trainers or getattr(self._optimizer, "last_grad_norm", None) is None:
+        if not is_the_trainers:
             return clip(parameters, max_norm, norm_type)
         self._unanswered = [torch.full_like(self._optimizer.last_grad_norm, math.nan)]
         return self._unanswered[0]

@@ -12,6 +12,8 @@ from torch import nn
 
 from .. import _shards
 from .._checks import refuse, shape_text
+from .._torch.dispatcher import map_tensors
+from .._torch.tensors import is_view
 
 _OWNER = "offload_weights"
 _SMALLEST_CAP, _ALIGNMENT = 256 << 20, 64
@@ -58,12 +60,23 @@ def offload_weights(
     # FSDP2 would pin each weight and gradient apart, and torch rounds each up to a power of two.
     options["offload_policy"] = fsdp.CPUOffloadPolicy(pin_memory=False)
     for module in list[nn.Module]([*units, model]):
+        module.register_forward_hook(_without_views)
         fsdp.fully_shard(module, reshard_after_forward=True, **options)
     if hasattr(model, "generate"):
         fsdp.register_fsdp_forward_method(model, "generate")
     if target.type != "cpu":
         pin_shards(model)
     return model
+
+
+def _without_views(module: nn.Module, arguments: Any, output: Any) -> Any:
+    """An edit in place of a view, as of a Linear's output, would drop FSDP2's hook on it."""
+
+    def apart(tensor: torch.Tensor) -> torch.Tensor:
+        return tensor.clone() if tensor.requires_grad and is_view(tensor) else tensor
+
+    is_plain = isinstance(output, torch.Tensor) or type(output) in (tuple, list)
+    return map_tensors(torch.Tensor, apart, output) if is_plain else output
 
 
 def _device(given: torch.device | str | int | None) -> torch.device:
@@ -139,7 +152,9 @@ def _without_shared_weights(model: nn.Module, blocks: list[nn.Module]) -> list[n
     """A weight that is also used outside a block must be there for the whole pass."""
 
     def owners(module: nn.Module) -> collections.Counter[int]:
-        return collections.Counter(id(p) for m in module.modules() for p in m.parameters(False))
+        return collections.Counter(
+            id(p) for _, p in module.named_parameters(remove_duplicate=False)
+        )
 
     every, is_called = owners(model), lambda block: type(block).forward is not nn.Module.forward
     return [

@@ -40,7 +40,7 @@ from .._tensors import is_trained, lasting_tensors
 from .._torch import optimizers as protocols
 from .._torch.callers import enclosing_zero_redundancy_optimizer, is_accelerate_placing_state
 from .._torch.compiler import never_traced
-from .._values import Group, from_text
+from .._values import Group, from_text, from_texts
 from ..swap._arguments import PathArgument, encoded_path, whole_number
 
 Self = TypeVar("Self")
@@ -52,8 +52,7 @@ _MEANS_FALSE = "means_false"
 def _taking_text(constructor: Callable[..., None]) -> Any:
     @functools.wraps(constructor)
     def taking_text(self: "FusedOptimizer", *arguments: Any, **keywords: Any) -> None:
-        kept = self.textual_arguments
-        keywords = {name: x if name in kept else from_text(x) for name, x in keywords.items()}
+        keywords = from_texts(keywords, self.textual_arguments)
         constructor(self, *arguments[:1], *map(from_text, arguments[1:]), **keywords)
 
     return taking_text

@@ -57,17 +57,15 @@ def with_factors(t: Operands) -> Operands:
 
 
 def direction(t: Operands) -> Tensor:
-    """The gradient over the root of its variance, for a whole tensor or a run of one."""
+    """The gradient over the root of its variance, for a whole tensor or a piece of one."""
     s, grad, (*of_rows, of_columns) = t.settings, t.grad(), t.statistics
-    if not of_rows:
-        factor = of_columns.view(-1)[t.first : t.first + grad.numel()].view(grad.shape)
-    elif grad.dim() >= 2:
-        factor = of_rows[0] * of_columns
+    if t.whole is None:
+        factor = of_rows[0] * of_columns if of_rows else of_columns
     else:
-        rows, columns = of_rows[0].size(-2), of_columns.size(-1)
-        index = torch.arange(t.first, t.first + len(grad), device=grad.device)
-        row = index // columns
-        factor = of_rows[0].take(row) * of_columns.take(row // rows * columns + index % columns)
+        index = torch.arange(grad.numel(), device=grad.device).view(grad.shape) + t.first
+        row = index // t.whole.columns
+        factor = of_columns.take(row // t.whole.rows * t.whole.columns + index % t.whole.columns)
+        factor = of_rows[0].take(row) * factor if of_rows else factor
     least, tiny = eps1(s, grad.dtype) if s.relative_step else 0, torch.finfo(grad.dtype).tiny
     largest = 1 / (least.clamp(min=tiny) if isinstance(least, Tensor) else max(least, tiny))
     return grad * factor.clamp(max=largest)

@@ -2,28 +2,23 @@
 
 import itertools
 import math
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._call import Call
 from .._checks import NARROW_DTYPES, RATE
+from .._declarations import Input
 from .._state import random_bits
 from .._state.buffers import buffers_of
 from .._state.codecs import EXTRA_BITS, MASTER, LowBits
-from .._state.codecs.base import blocks_of
 
 Scalar = float | torch.Tensor
 """A number that the host knows, or a 0-dim tensor whose value it must not wait for."""
 
-_RUN = 1 << 19
-"""The temporaries of a rule take up to some 100 bytes an element."""
-
-
-def runs_of(tensor: torch.Tensor) -> Sequence[torch.Tensor]:
-    return tensor.view(-1).split(_RUN) if tensor.is_contiguous() else [tensor]
+_ONE_MINUS = "one_minus_"
 
 
 def _effective_rate(lr: Scalar) -> Scalar:
@@ -42,7 +37,8 @@ def _shrink_for(grad_scale: Scalar) -> Scalar:
 class Settings:
     """The scalars of a call. Only float64 tensors make them float64, which a device may lack.
 
-    The rule's inputs are attributes.
+    The rule's inputs are attributes. `one_minus_beta1` and the like are exact where `1 - beta1` in
+    float32 would not be.
     """
 
     def __init__(self, values: Mapping[str, Any], device: torch.device, dtype: torch.dtype) -> None:
@@ -60,6 +56,8 @@ class Settings:
             self.skip = self.skip | (norm - norm != 0)
 
     def __getattr__(self, name: str) -> Any:
+        if name.startswith(_ONE_MINUS):
+            return vars(self).setdefault(name, 1 - getattr(self, name.removeprefix(_ONE_MINUS)))
         return vars(self).setdefault(name, self._number(name, None))
 
     def _number(self, name: str, default: float | None) -> Any:
@@ -78,59 +76,86 @@ class Settings:
         return old if isinstance(old, torch.Tensor) else torch.full_like(new, old)
 
 
+class TensorSettings(Settings):
+    """The same values for a compiled graph, with a tensor for each number."""
+
+    def __init__(
+        self, source: Settings, inputs: Sequence[Input], tensor: Callable[[Scalar], torch.Tensor]
+    ) -> None:
+        self.skip = source.skip
+        numbers = ["grad_shrink", "grad_factor"]
+        for each in inputs:
+            if each.kind == "flag":
+                setattr(self, each.name, bool(getattr(source, each.name)))
+            else:
+                numbers += [each.name, _ONE_MINUS + each.name]
+        vars(self).update({name: tensor(getattr(source, name)) for name in numbers})
+
+    def __getattr__(self, name: str) -> None:
+        """A rule may ask for a flag that only another has."""
+        if name.startswith("_"):
+            raise AttributeError(name)
+
+
+class Sizes(NamedTuple):
+    """Of the whole tensor that a piece is from."""
+
+    numel: Any
+    rows: Any
+    columns: Any
+
+
 @dataclass
 class Operands:
-    """One parameter with its gradient and state."""
+    """One parameter with its gradient and state, or a piece of them."""
 
     settings: Settings
     param: torch.Tensor
     raw_grad: torch.Tensor
     stored: list[torch.Tensor]
-    step: torch.Tensor | None
     master: torch.Tensor | None
     copy: torch.Tensor | None
-    rounding_key: int | None
     stochastic: tuple[torch.dtype, ...]
     """The dtypes that are rounded at random."""
     codecs: list[Any]
     scales: list[Any]
     """Both are empty unless some states are codes. One that is not has None for its scales."""
+    stream: random_bits.Stream | None
+    taken: Any = None
+    """The number of the step that is being taken."""
     statistics: Sequence[torch.Tensor] = ()
     """Those of a factored rule, or the factors that have been made of them."""
-    first: int = 0
-    """Where this run starts in the tensor."""
-    bits: torch.Tensor | None = None
-    """The random bits, once they have been drawn."""
+    first: Any = 0
+    """Where this piece starts in the tensor."""
+    whole: Sizes | None = None
+    """None if the tensor has not been cut."""
 
     def __post_init__(self) -> None:
         self._dtype = torch.promote_types(self.param.dtype, torch.float32)
-        self.count: Any = self.settings.step
-        if self.step is not None:
-            self.count = random_bits.next_count(self.step.reshape(())).to(self._dtype)
+        self._bits: torch.Tensor | None = None
 
-    def in_runs(self) -> Iterator["Operands"]:
-        """For a rule that takes each element alone."""
-        tensors = [self.param, self.raw_grad, self.master, self.copy, *self.stored]
-        numel = self.param.numel()
-        if numel <= _RUN or not all(each is None or each.is_contiguous() for each in tensors):
-            yield self
-            return
-        for first in range(0, numel, _RUN):
-            run: list[Any] = [x if x is None else x.view(-1)[first : first + _RUN] for x in tensors]
-            blocks = [blocks_of(slice(first, first + _RUN), codec.block) for codec in self.codecs]
-            is_last = first + _RUN >= numel
-            yield replace(
-                self,
-                **dict(zip(("param", "raw_grad", "master", "copy"), run, strict=False)),
-                stored=run[4:],
-                first=first,
-                bits=None,
-                step=self.step if self.step is None or is_last else self.step.clone(),
-                rounding_key=self.rounding_key
-                if self.rounding_key is None
-                else random_bits.key_moved_on(self.rounding_key, first),
-                scales=[each.view(-1)[run] for each, run in zip(self.scales, blocks, strict=True)],
-            )
+    @property
+    def count(self) -> Any:
+        return self.taken.to(self._dtype) if isinstance(self.taken, torch.Tensor) else self.taken
+
+    def tensors(self) -> list[torch.Tensor]:
+        """Those with a value for each element or block."""
+        every = self.param, self.raw_grad, self.master, self.copy, *self.stored, *self.scales
+        return [each for each in every if each is not None]
+
+    def mapped(self, function: Callable[[torch.Tensor], torch.Tensor]) -> "Operands":
+        """With `function` of each of those in its place."""
+
+        def of(tensor: Any) -> Any:
+            return tensor if tensor is None else function(tensor)
+
+        single = {name: of(vars(self)[name]) for name in ("param", "raw_grad", "master", "copy")}
+        stored, scales = [*map(of, self.stored)], [*map(of, self.scales)]
+        return replace(self, **single, stored=stored, scales=scales)
+
+    def is_row_major(self) -> bool:
+        """Whether its elements count in that order, and not as they lie in memory."""
+        return bool(self.scales or self.statistics)
 
     def weight(self) -> torch.Tensor:
         if self.master is None:
@@ -172,7 +197,6 @@ class Operands:
         return [codec.rounded(value, self._draw()) for codec, value in pairs] or self.stored
 
     def store_weight(self, value: torch.Tensor) -> None:
-        """The last store of a step: it advances the count."""
         weight, copy = (self.param, self.copy) if self.master is None else (self.master, self.param)
         if weight.is_floating_point():
             self._store(weight, value, random_bits.WEIGHT)
@@ -183,16 +207,14 @@ class Operands:
             param, extra = codec.split(value, self._draw() if codec.draws else None)
             self._store(self.param, param)
             self._store(weight, extra)
-        if self.step is not None:
-            self._store(self.step, self.count.view(self.step.shape))
 
     def _draw(self) -> torch.Tensor:
-        if self.bits is None:
-            assert self.rounding_key is not None
-            is_row_major = self.scales or self.statistics
-            ordered = self.param.new_empty(()).expand_as(self.param) if is_row_major else self.param
-            self.bits = random_bits.draw(ordered, self.rounding_key, torch.as_tensor(self.count))
-        return self.bits
+        if self._bits is None:
+            assert self.stream is not None
+            start, secret = self.stream
+            positions = random_bits.positions(self.param, self.is_row_major())
+            self._bits = random_bits.bits_at(positions, start + self.first, secret)
+        return self._bits
 
     def _store(self, target: torch.Tensor, value: torch.Tensor, role: int | None = None) -> None:
         if role is not None and target.dtype in self.stochastic:
@@ -211,22 +233,23 @@ def _rounded_at_random(call: Call) -> tuple[torch.dtype, ...]:
     return tuple(NARROW_DTYPES) if call.values["stochastic_rounding"] else ()
 
 
-def operands_of(call: Call, settings: Settings) -> Iterator[Operands]:
+def operands_of(
+    call: Call, settings: Settings, counts: Sequence[Any], streams: Sequence[random_bits.Stream]
+) -> Iterator[Operands]:
     assert call.op.rule is not None
     states = [call.tensors(f"{name}s") for name in call.op.rule.states]
-    steps, masters = iter(call.tensors("steps")), iter(call.tensors("master_params"))
-    keys, scales = iter(call.values.get("rounding_keys") or []), call.tensors("scales")
+    masters, scales = iter(call.tensors("master_params")), call.tensors("scales")
     codecs = [buffer.codecs[torch.int8] for buffer in buffers_of(call.op.rule) if scales]
     statistics = iter(call.tensors("statistics"))
     copy = next((copy for copy in call.tensors("copies") if copy.numel()), None)
+    stochastic = _rounded_at_random(call) if streams else ()
     every = zip(call.tensors("params"), call.tensors("grads"), *states, strict=True)
     for index, (param, grad, *own) in enumerate(every):
-        master, key = (
-            next(masters, None) if param.dtype in NARROW_DTYPES else None,
-            next(keys, None),
+        master = next(masters, None) if param.dtype in NARROW_DTYPES else None
+        yield Operands(
+            *(settings, param, grad, own, master, copy, stochastic, codecs),
+            scales=scales[index :: call.count],
+            stream=streams[index] if streams else None,
+            taken=counts[index],
+            statistics=[*itertools.islice(statistics, 2 if param.dim() >= 2 else 1)],
         )
-        stochastic = () if key is None else _rounded_at_random(call)
-        encoding = key, stochastic, codecs, scales[index :: call.count]
-        own_statistics = [*itertools.islice(statistics, 2 if param.dim() >= 2 else 1)]
-        step = next(steps, None)
-        yield Operands(settings, param, grad, own, step, master, copy, *encoding, own_statistics)

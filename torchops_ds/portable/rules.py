@@ -1,4 +1,4 @@
-"""The rules of csrc/ops/rules/, on whole tensors, under the names that they declare."""
+"""The rules of csrc/ops/rules/, on a piece of a tensor, under the names that they declare."""
 
 import math
 
@@ -9,20 +9,22 @@ from .factors import direction
 from .operands import Operands, Scalar, Settings
 
 
-def _correction(s: Settings, beta: Scalar, count: Scalar) -> Scalar:
+def _correction(s: Settings, one_minus_beta: Scalar, count: Scalar) -> Scalar:
     """1 - beta**count, in a form that keeps its precision in float32."""
     if not s.bias_correction:
         return 1.0
-    if isinstance(beta, torch.Tensor):
-        return -torch.expm1(beta.log() * count)
+    if isinstance(one_minus_beta, torch.Tensor):
+        return -torch.expm1(torch.log1p(-one_minus_beta) * count)
     if isinstance(count, torch.Tensor):
-        return -torch.expm1((math.log(beta) if beta > 0 else -math.inf) * count)
-    return 1 - beta**count
+        logarithm = math.log1p(-one_minus_beta) if one_minus_beta < 1 else -math.inf
+        return -torch.expm1(logarithm * count)
+    return 1 - (1 - one_minus_beta) ** count
 
 
 def _moments(t: Operands, s: Settings, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     mean, variance, *_ = t.states()
-    return s.beta1 * mean + (1 - s.beta1) * grad, s.beta2 * variance + (1 - s.beta2) * grad * grad
+    mean = s.beta1 * mean + s.one_minus_beta1 * grad
+    return mean, s.beta2 * variance + s.one_minus_beta2 * grad * grad
 
 
 def _decayed(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
@@ -31,8 +33,8 @@ def _decayed(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _movement(t: Operands, s: Settings, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
-    step_size = s.lr / _correction(s, s.beta1, t.count)
-    root_correction = _correction(s, s.beta2, t.count) ** -0.5
+    step_size = s.lr / _correction(s, s.one_minus_beta1, t.count)
+    root_correction = _correction(s, s.one_minus_beta2, t.count) ** -0.5
     return step_size * (mean / (variance.sqrt() * root_correction + t.safe_eps(s.eps)))
 
 
@@ -66,17 +68,17 @@ def adam_rollback(t: Operands, s: Settings) -> None:
     else:
         grad = _decayed(t, s, weight)
         t.store_states(
-            (mean - (1 - s.beta1) * grad) / s.beta1,
-            ((variance - (1 - s.beta2) * grad * grad) / s.beta2).clamp(min=0),
+            (mean - s.one_minus_beta1 * grad) / s.beta1,
+            ((variance - s.one_minus_beta2 * grad * grad) / s.beta2).clamp(min=0),
         )
     t.store_weight(weight)
 
 
 def lion(t: Operands, s: Settings) -> None:
     weight, grad, (mean,) = t.weight(), t.grad(), t.states()
-    blend = s.beta1 * mean + (1 - s.beta1) * grad
+    blend = s.beta1 * mean + s.one_minus_beta1 * grad
     sign = torch.where(blend == blend, blend.sign(), blend)  # torch's sign of NaN is 0
-    t.store_states(s.beta2 * mean + (1 - s.beta2) * grad)
+    t.store_states(s.beta2 * mean + s.one_minus_beta2 * grad)
     t.store_weight(weight - s.lr * (sign + s.weight_decay * weight))
 
 
@@ -101,7 +103,8 @@ def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     weight_norm, direction_norm = sums.sqrt().unbind()
     ratio = (weight_norm / direction_norm).clamp(s.min_coeff, s.max_coeff)
     ratio = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
-    correction = _correction(s, s.beta2, t.count) ** 0.5 / _correction(s, s.beta1, t.count)
+    root = _correction(s, s.one_minus_beta2, t.count) ** 0.5
+    correction = root / _correction(s, s.one_minus_beta1, t.count)
     weight = t.weight()
     t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t, s, t.states(), weight))
     return ratio
@@ -121,7 +124,7 @@ def cautious_sgd(t: Operands, s: Settings) -> None:
 def sgd(t: Operands, s: Settings) -> None:
     weight, (buffer,) = t.weight(), t.states()
     grad, starts = _decayed(t, s, weight), (t.count == 1) | (s.momentum == 0)
-    buffer = torch.where(starts, grad, s.momentum * buffer + (1 - s.dampening) * grad)
+    buffer = torch.where(starts, grad, s.momentum * buffer + s.one_minus_dampening * grad)
     t.store_states(buffer)
     t.store_weight(weight - s.lr * (grad + s.momentum * buffer if s.nesterov else buffer))
 
@@ -136,7 +139,7 @@ def adagrad(t: Operands, s: Settings) -> None:
 
 
 def muon_direction(t: Operands, s: Settings) -> None:
-    share, (buffer,) = (1 - s.momentum) * t.grad(), t.states()
+    share, (buffer,) = s.one_minus_momentum * t.grad(), t.states()
     buffer = s.momentum * buffer + share
     t.store_states(buffer)
     t.store_weight(s.momentum * buffer + share if s.nesterov else buffer)
@@ -144,21 +147,19 @@ def muon_direction(t: Operands, s: Settings) -> None:
 
 def adafactor_sums(t: Operands, s: Settings) -> torch.Tensor:
     """The squared norms of the weight and of the direction."""
-    sums = (torch.stack([(x * x).sum() for x in (r.weight(), direction(r))]) for r in t.in_runs())
-    return torch.stack([*sums]).sum(0)
+    return torch.stack([(x * x).sum() for x in (t.weight(), direction(t))])
 
 
 def adafactor(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     """Move the weight; return the step size. With a state, that is the momentum."""
-    size, excess = (sums / t.param.numel()).sqrt().unbind()
+    size, excess = (sums / (t.whole.numel if t.whole else t.param.numel())).sqrt().unbind()
     rate = t.count.rsqrt().clamp(max=s.lr) if s.relative_step else s.lr
     scale = torch.where(size > s.eps2, size, s.eps2) if s.scale_parameter else 1
     step_size = rate * scale / torch.where(excess > s.d, excess / s.d, 1)
-    for run in t.in_runs():
-        weight, movement = run.weight(), step_size * direction(run)
-        for mean in run.states():
-            run.store_states(movement := s.beta1 * mean + (1 - s.beta1) * movement)
-        run.store_weight(weight - (s.lr * s.weight_decay * weight + movement))
+    weight, movement = t.weight(), step_size * direction(t)
+    for mean in t.states():
+        t.store_states(movement := s.beta1 * mean + s.one_minus_beta1 * movement)
+    t.store_weight(weight - (s.lr * s.weight_decay * weight + movement))
     return step_size
 
 

@@ -4,7 +4,7 @@ import fcntl
 import re
 import sys
 
-from build_support import cuda, toolchain
+from build_support import toolchain, toolkit
 from build_support.ninja_file import NinjaFile
 from tests.support.process import ROOT
 from torchops_ds import _cuda
@@ -17,7 +17,7 @@ _HERE = ROOT / "tests" / "cuda" / "ptx"
 def ptx_files():
     """By architecture, oldest first. nvcc leaves them beside its object file."""
     names = _cuda.kernels.description.partition(" for ")[2]
-    numbers = dict.fromkeys(re.findall(r"arch=(\w+)", " ".join(cuda.architecture_flags(names))))
+    numbers = dict.fromkeys(re.findall(r"arch=(\w+)", " ".join(toolkit.architecture_flags(names))))
     stem = BUILT / "csrc" / "ops" / "cuda" / "launch"
     return {n: stem.with_suffix(f".{n}.ptx" if len(numbers) > 1 else ".ptx") for n in numbers}
 

@@ -67,4 +67,6 @@ def bits_without_nan(values: Tensor) -> Tensor:
 
 
 def largest_of_each_block(sizes: Tensor) -> Tensor:
+    if 0 < sizes.numel() <= BLOCK:  # a compiled graph then needs no padding of a varying size
+        return sizes.amax(0, keepdim=True)
     return torch.cat([sizes, sizes.new_zeros(-len(sizes) % BLOCK)]).view(-1, BLOCK).amax(1)
