@@ -25,7 +25,8 @@ _WORTH_COMPILING = 1 << 16
 """The elements of a call. For fewer, the eager kernels are done long before a compiler."""
 _EAGER_PIECE = 1 << 19
 """The temporaries of a rule take up to some 100 bytes an element."""
-_FUSED_PIECE = 1 << 24
+_FUSED_PIECE, _LARGE_PIECE = 1 << 24, 1 << 20
+"""Inductor tunes a graph for the first size that it sees, so large pieces get one of their own."""
 
 _failures: set[torch.device] = set()
 
@@ -90,11 +91,13 @@ class Fused(Eager):
         return results
 
     def square_sums(self, grad: Tensor) -> list[Tensor]:
-        done = None
-        if grad.is_contiguous() and grad.numel() > 1:
-            flat = on_its_own(grad.view(-1))
-            done = self._try([flat], _square_sum, flat, self._call.sum_dtype, self._for_graphs)
-        return done or super().square_sums(grad)
+        if not grad.is_contiguous() or grad.numel() < 2:
+            return super().square_sums(grad)
+        sums, dtype = [], self._call.sum_dtype
+        for run in map(on_its_own, grad.view(-1).split(_FUSED_PIECE)):
+            done = self._try([run], _square_sum, run, dtype, self._for_graphs)
+            sums += done or super().square_sums(run)
+        return sums
 
     def _float(self, value: Any) -> Tensor:
         is_tensor = isinstance(value, Tensor)
@@ -124,7 +127,8 @@ class Fused(Eager):
         if self._call.device in _failures:
             return None
         try:
-            kind = self._call.device, *((each.dtype, each.dim()) for each in varying)
+            is_large = varying[0].numel() >= _LARGE_PIECE
+            kind = self._call.device, is_large, *((each.dtype, each.dim()) for each in varying)
             return [_compiled(function, kind)(varying, *arguments)]
         except CompilationError as error:
             _failures.add(self._call.device)
