@@ -11,7 +11,7 @@ from tests.support.kernels import using
 from tests.support.training import SEVEN_BYTES
 from torchops_ds._conformance import suite
 from torchops_ds.cli import main
-from torchops_ds.optim import FusedAdamW
+from torchops_ds.optim import FusedAdamW, FusedSGD
 from torchops_ds.portable import fusion
 
 pytestmark = pytest.mark.filterwarnings("error:torchops_ds goes on")
@@ -60,6 +60,29 @@ def test_two_graphs_serve_all_sizes_rates_and_seeds_with_the_native_random_bits(
             return launches_of(optimizer.step)
 
     assert launches(30) - launches(10) == 20
+
+
+@pytest.mark.parametrize("way", ["compiled", "inside backward", "inference mode", "one buffer"])
+def test_wherever_the_op_is_called(way):
+    def weights(kernel):
+        torch.manual_seed(0)
+        flat = torch.randn(1025)
+        param = torch.nn.Parameter(flat[1:513] if way == "one buffer" else flat[:512].clone())
+        optimizer = FusedSGD([param], lr=0.1, momentum=0.5)
+        with using(kernel), mock.patch.object(fusion, "_compiled", wraps=fusion._compiled) as seen:
+            for _ in range(2):
+                if way == "inside backward":
+                    with optimizer.step_in_backward():
+                        param.square().sum().backward()
+                    continue
+                param.grad = flat[513:]
+                is_compiled = way == "compiled" and kernel == "portable"
+                with torch.inference_mode(way == "inference mode"):
+                    (torch.compile(optimizer.step) if is_compiled else optimizer.step)()
+        assert seen.called == (kernel == "portable")
+        return param, flat
+
+    torch.testing.assert_close(weights("portable"), weights("cpu"))
 
 
 def test_a_failed_compilation_leaves_the_eager_result_and_names_the_switch(monkeypatch):
