@@ -41,7 +41,7 @@ bench: build $(call needs,bench)
 # The wheel is built from the sdist. torch's libraries stay out of it: `import torch` loads them.
 dist: $(call needs,dist)
 	rm -rf dist build/unrepaired
-	PYTHONPATH= $(PYTHON) -m build --no-isolation --outdir build/unrepaired
+	PYTHONPATH= $(PYTHON) -m build --no-isolation --skip-dependency-check --outdir build/unrepaired
 	$(PYTHON) -m auditwheel repair --exclude 'libtorch*.so' --exclude 'libc10*.so' \
 		--wheel-dir dist build/unrepaired/*.whl
 	mv build/unrepaired/*.tar.gz dist
@@ -71,7 +71,7 @@ $(VENV)/.installed-build: pyproject.toml
 	python3 -m venv $(VENV)
 	$(PYTHON) -m pip install --quiet --upgrade pip "setuptools>=77" ninja pybind11
 	$(PYTHON) -m pip install --quiet --no-compile "torch>=2.11"
-	$(PYTHON) -m build_support.backend | xargs -r $(PYTHON) -m pip install --quiet
+	$(PYTHON) -m build_support.toolkit | xargs -r $(PYTHON) -m pip install --quiet
 	touch $@
 
 # An editable install, so that pyproject.toml stays the one list of what each extra needs.

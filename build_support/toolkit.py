@@ -1,4 +1,7 @@
-"""Finds a CUDA compiler that works: the machine's own, or else NVIDIA's from PyPI."""
+"""Finds a CUDA compiler that works: the machine's own, or else NVIDIA's from PyPI.
+
+`python -m build_support.toolkit` prints what pip must install first, for a build without isolation.
+"""
 
 import importlib.metadata
 import os
@@ -166,3 +169,7 @@ def _output_of(command: Sequence[str]) -> str:
         last_line = output.strip().rpartition("\n")[2]
         raise Unavailable(f"{command[0]} failed: {' '.join(last_line.split())}")
     return output
+
+
+if __name__ == "__main__":
+    print(*requirements())

@@ -125,7 +125,7 @@ def test_the_advice_to_build_without_isolation_names_what_else_to_install():
     message = run_python("-c", hidden, check=False).stderr
     page = (ROOT / "docs/cuda.md").read_text()
     (line,) = re.findall(r"^requires = (.*)", (ROOT / "pyproject.toml").read_text(), re.MULTILINE)
-    needed = set(re.findall(r'"([a-z]\w+)', line)) - {"torch"}
+    needed = set(re.findall(r'"([a-z]\w+)', line)) - {"torch", "cuda"}
     (command,) = re.findall(
         r"^pip install (.*)\npip install --no-build-isolation", page, re.MULTILINE
     )
