@@ -1,6 +1,7 @@
 """Whole steps on a GPU. With TORCHOPS_DS_TEST_DEVICE=cpu, a rehearsal on a few small tensors."""
 
 import argparse
+import contextlib
 import importlib.util
 import os
 from collections.abc import Callable, Iterator, Mapping
@@ -60,15 +61,7 @@ def _at_odd_offsets(make: Maker) -> Maker:
     return make_shifted
 
 
-def _without_our_library(make: Maker) -> Maker:
-    """On the portable kernels, which torch.compile fuses on a GPU."""
-
-    def make_portable(params: peers.Params) -> Contender:
-        return portable_kernels(DEVICE.partition(":")[0].upper())(make(params))
-
-    return make_portable
-
-
+_PORTABLE = "7 bytes, portable"
 _ADAM, _TORCH = "FusedAdam", "torch AdamW(fused=True)"
 _CLIPPED, _COPY = "torch: clip, fused step", "a copy of the same bytes"
 _MAKERS: dict[str, Maker] = {
@@ -78,7 +71,7 @@ _MAKERS: dict[str, Maker] = {
     "FusedAdam, nearest": _ours(FusedAdam, stochastic_rounding=False),
     "FusedAdam, 7 bytes": _ours(FusedAdam, **SEVEN_BYTES),
     "FusedAdam, 7 bytes, clipping": _ours(FusedAdam, **SEVEN_BYTES, max_grad_norm=MAX_GRAD_NORM),
-    "7 bytes, portable": _without_our_library(_ours(FusedAdam, **SEVEN_BYTES)),
+    _PORTABLE: _ours(FusedAdam, **SEVEN_BYTES),
     "torch: copy, clip, fused step, copy": peers.torch_mastered,
     "bitsandbytes AdamW8bit": peers.bitsandbytes_adamw,
     "torchao AdamW8bit": peers.torchao_adamw,
@@ -129,16 +122,18 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     for package in filter(importlib.util.find_spec, ["bitsandbytes", "torchao"]):
         eight[f"{package} AdamW8bit"] = 1.0
     yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
-    portable = {"7 bytes, portable": None, "FusedAdam, 7 bytes": 1 / 3}
+    portable = {_PORTABLE: None, "FusedAdam, 7 bytes": 1 / 3}
     yield "The portable kernels, a Llama of 1B", LLAMA_1B, torch.bfloat16, portable
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():
         odd = ["FusedAdam, odd offsets", "torch, odd offsets", _ADAM]
         yield f"Adam, {name} at odd offsets, GPT-2", GPT2, dtype, dict.fromkeys(odd)
 
 
-def _repeat(step: Contender) -> None:
-    for _ in range(STEPS_IN_A_SAMPLE):
-        step()
+def _repeat(step: Contender, is_portable: bool) -> None:
+    key = torch.device(DEVICE).type.upper()
+    with portable_kernels(key) if is_portable else contextlib.nullcontext():
+        for _ in range(STEPS_IN_A_SAMPLE):
+            step()
 
 
 def run(options: argparse.Namespace) -> Iterator[Result]:
@@ -150,7 +145,9 @@ def run(options: argparse.Namespace) -> Iterator[Result]:
             continue
         shapes = shapes if on_gpu else shapes[-1 if shapes is LLAMA_1B else -3 :]
         steps = {name: _MAKERS[name](parameters(shapes, dtype, DEVICE)) for name in rows}
-        contenders = {name: partial(_repeat, step) for name, step in steps.items()}
+        contenders = {
+            name: partial(_repeat, step, name == _PORTABLE) for name, step in steps.items()
+        }
         targets = {name: target for name, target in rows.items() if target}
         result = compare(title, contenders, options.rounds, targets, settle)
         del steps, contenders

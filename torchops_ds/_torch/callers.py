@@ -3,6 +3,7 @@
 Each function says why there is no other way. They know their callers by public names alone.
 """
 
+import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
@@ -76,16 +77,10 @@ def loss_scales() -> Iterator[torch.Tensor]:
     frames = list(_frames())
     scopes = {id(scope): scope for frame in frames for scope in (frame.f_locals, frame.f_globals)}
     variables = [value for scope in scopes.values() for value in list(scope.values())]
-    holders = (
-        value
-        for value in variables
-        if type(value).__dictoffset__ and not issubclass(type(value), type | type(sys))
-    )
-    attributes = [
-        value
-        for holder in holders
-        for value in list(object.__getattribute__(holder, "__dict__").values())
-    ]
+    attributes: list[Any] = []
+    for holder in (each for each in variables if not issubclass(type(each), type | type(sys))):
+        with contextlib.suppress(AttributeError):  # not `vars`, which would run the holder's code
+            attributes += object.__getattribute__(holder, "__dict__").values()
     for value in (*variables, *attributes):
         is_a_scaler = issubclass(type(value), torch.amp.GradScaler) and value.is_enabled()
         if is_a_scaler and value._scale is not None:
