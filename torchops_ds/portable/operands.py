@@ -155,7 +155,7 @@ class Operands:
 
     def is_row_major(self) -> bool:
         """Whether its elements count in that order, and not as they lie in memory."""
-        return bool(self.scales or self.statistics)
+        return len(self.scales) + len(self.statistics) > 0
 
     def weight(self) -> torch.Tensor:
         if self.master is None:
@@ -174,7 +174,7 @@ class Operands:
         ]
 
     def _has_codes(self, number: int) -> bool:
-        return bool(self.scales) and self.scales[number] is not None
+        return number < len(self.scales) and self.scales[number] is not None
 
     def safe_eps(self, eps: Scalar) -> Scalar:
         """TensorFacts::safe_eps in csrc/ops/common/rule.h."""
