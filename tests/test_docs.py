@@ -39,7 +39,7 @@ def test_commands_run_as_typed(page, tmp_path):
         program, *arguments = shlex.split(line, comments=True)
         if program == "make":
             assert "python" in run(["make", "--dry-run", *arguments]).stdout
-        elif program != "pip":
+        elif "pip" not in (program, *arguments[:1]) and program != "conda":
             assert run([program, *arguments], cwd=tmp_path, env=LOCAL).returncode == 0
 
 

@@ -59,6 +59,7 @@ class Gatherer:
         """
 
 class CountMarks:
+    def read_again(self) -> None: ...
     def renew(self, state: Any, compare_versions: bool, /) -> list[tuple[int, Any, float, int]]:
         """Note each step count, and list the last notes of those that may have been set back.
 

@@ -76,10 +76,13 @@ def is_reduced_later(param: torch.Tensor) -> bool:
 class GradientHook:
     """A parameter's post-accumulate hook, which calls `take`."""
 
+    __slots__ = ("_before", "_handles", "_take")  # each pass inside backward makes one for each
+
     def __init__(self, param: torch.Tensor, take: Take) -> None:
         self._take = take
         self._before: Counts | None = None
-        has_older = not all(type(each) is GradientHook for each in post_accumulate_hooks(param))
+        older = post_accumulate_hooks(param)
+        has_older = older and not all(type(each) is GradientHook for each in older)
         self._handles = [register_post_accumulate_hook(param, self)]
         if has_older:
             self._handles.append(register_post_accumulate_hook(param, self._note, first=True))
@@ -101,11 +104,10 @@ class GradientHook:
         before, self._before = self._before, None
         if before is not None and _exceed(_counts_of_grad(param), before):
             return True  # by one of the older hooks, or by a collective that it has started
-        # Whoever calls the hooks by hand, as FSDP2 does, holds it for as long as they run.
-        if _shards.is_sharded(param) or not is_accumulating():
+        if _shards.is_sharded(param):
             return False
-        counts, usual = _counts_of_grad(param), _usual_in_grad()
         # A new gradient may share its storage with others, as those of an LSTM do. One that lies in
         # somebody's flat buffer has been added to in place.
-        compared = len(usual) if version(param.grad) else references.OF_THE_TENSOR
-        return _exceed(counts, usual[:compared])
+        count = references.counts if version(param.grad) else references.own_counts
+        # Whoever calls the hooks by hand, as FSDP2 does, holds it for as long as they run.
+        return _exceed(count(lambda: param.grad), _usual_in_grad()) and is_accumulating()

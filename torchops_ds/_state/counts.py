@@ -58,7 +58,9 @@ class CountWatch:
                     mark[0] for mark in doubtful if self._went_back(now.get(mark[0]), *mark[1:])
                 )
 
-    def after_step(self, groups: Sequence[Group], states: States) -> None:
+    def after_step(self, groups: Sequence[Group], states: States, was_packed: bool) -> None:
+        if was_packed and self.since is Since.NOTHING:  # that leaves the versions alone
+            return self._marks.read_again()
         self.since = Since.OPS
         self.look(groups, states)
         self.since = Since.NOTHING

@@ -128,8 +128,8 @@ class Context:
         if self.rules.reports:  # parameters may have come or gone
             self.reports.fit(self.groups)
 
-    def end_step(self) -> None:
-        self.counts.after_step(self.groups, self.state)
+    def end_step(self, was_packed: bool = False) -> None:
+        self.counts.after_step(self.groups, self.state, was_packed)
 
     def groups_to_save(self) -> list[Group]:
         """Copies of the groups, with the seeds that the next step will give them."""

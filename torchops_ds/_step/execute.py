@@ -29,7 +29,7 @@ def take_step(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) 
     execute(context, plan, controls, context.reports.of_params)
     context.reports.note_controls(controls)
     if not torch.compiler.is_compiling():
-        context.end_step()
+        context.end_step(was_packed=plan.route is Route.PACKED)
 
 
 def execute(

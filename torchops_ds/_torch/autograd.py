@@ -68,8 +68,9 @@ def is_autograd_compiled() -> bool:
     return compiled_autograd.compiled_autograd_enabled
 
 
-def post_accumulate_hooks(param: torch.Tensor) -> list[Any]:
-    return list((param._post_accumulate_grad_hooks or {}).values())
+def post_accumulate_hooks(param: torch.Tensor) -> tuple[Any, ...]:
+    hooks = param._post_accumulate_grad_hooks
+    return tuple(hooks.values()) if hooks else ()
 
 
 def register_post_accumulate_hook(param: Any, hook: Any, first: bool = False) -> Any:

@@ -10,17 +10,19 @@ import torch
 
 Counts = tuple[int, ...]
 
-OF_THE_TENSOR = 2
-"""So many of the counts are the tensor's own. The others are those of its memory."""
 
-
-def counts(get: Callable[[], Any]) -> Counts:
-    """The references from Python and from C++ to a tensor, to its storage, and to its base.
+def own_counts(get: Callable[[], Any]) -> Counts:
+    """The references to a tensor from Python and from C++.
 
     The tensor is no argument, as Python holds one once more while Dynamo runs in any thread.
     """
     tensor = get()
-    own = sys.getrefcount(tensor), tensor._use_count()
+    return sys.getrefcount(tensor), tensor._use_count()
+
+
+def counts(get: Callable[[], Any]) -> Counts:
+    """Those, and then the references to its storage and to its base."""
+    own, tensor = own_counts(get), get()
     if tensor.layout is not torch.strided:
         return own
     sharing = torch._C._storage_Use_Count(torch.Tensor.untyped_storage(tensor)._cdata)

@@ -31,6 +31,13 @@ class CountMarks {
     return doubtful;
   }
 
+  // After a step that has changed nothing but the counts' values.
+  void read_again() {
+    for (Mark& mark : marks_) {
+      if (!std::isnan(mark.value)) mark.value = value_of(mark.count);
+    }
+  }
+
  private:
   struct Mark {
     uintptr_t param;  // its id, so that it is not kept alive
@@ -39,14 +46,16 @@ class CountMarks {
     int64_t version;
   };
 
+  double value_of(py::handle count) const {
+    const auto seen = inspector_.try_look(count);
+    const bool is_readable = seen && seen->device.device_type == kDLCPU &&
+                             seen->type() == DType::kFloat32 && seen->numel() == 1 && seen->data;
+    return is_readable ? *reinterpret_cast<const float*>(seen->address()) : NAN;
+  }
+
   Mark mark_of(py::handle param, py::handle count) const {
     Mark mark{reinterpret_cast<uintptr_t>(param.ptr()), py::reinterpret_borrow<py::object>(count),
-              NAN, 0};
-    if (const auto seen = inspector_.try_look(count); seen && seen->device.device_type == kDLCPU &&
-                                                      seen->type() == DType::kFloat32 &&
-                                                      seen->numel() == 1 && seen->data) {
-      mark.value = *reinterpret_cast<const float*>(seen->address());
-    }
+              value_of(count), 0};
     // An inference tensor has no version.
     if (PyObject* version = PyObject_GetAttr(count.ptr(), version_.ptr())) {
       mark.version = py::reinterpret_steal<py::int_>(version);
@@ -64,7 +73,10 @@ class CountMarks {
 }  // namespace
 
 void bind_counts(py::module_& module) {
-  py::class_<CountMarks>(module, "CountMarks").def(py::init<>()).def("renew", &CountMarks::renew);
+  py::class_<CountMarks>(module, "CountMarks")
+      .def(py::init<>())
+      .def("renew", &CountMarks::renew)
+      .def("read_again", &CountMarks::read_again);
 }
 
 }  // namespace torchops
