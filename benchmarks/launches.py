@@ -64,9 +64,8 @@ def _count(shapes: Shapes, switch: str, max_grad_norm: float = 0.0) -> int:
     for param in params:
         param.grad = torch.ones_like(param)
     optimizer = FusedAdamW(params, max_grad_norm=max_grad_norm, rounding_seed=0, **SEVEN_BYTES)
-    optimizer.step()
     with portable_kernels("CPU"), mock.patch.dict(os.environ, {fusion.SWITCH: switch}):
-        optimizer.step()  # compiles
+        optimizer.step()  # makes the state, and compiles
         return launches_of(optimizer.step)
 
 

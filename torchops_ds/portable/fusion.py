@@ -93,7 +93,8 @@ class Fused(Eager):
     def square_sums(self, grad: Tensor) -> list[Tensor]:
         if not grad.is_contiguous() or grad.numel() < 2:
             return super().square_sums(grad)
-        sums, dtype = [], self._call.sum_dtype
+        sums: list[Tensor] = []
+        dtype = self._call.sum_dtype
         for run in map(on_its_own, grad.view(-1).split(_FUSED_PIECE)):
             done = self._try([run], _square_sum, run, dtype, self._for_graphs)
             sums += done or super().square_sums(run)
