@@ -179,7 +179,7 @@ def test_a_subclass_and_what_is_refused(tmp_path):
     with pytest.raises(ValueError, match="trainer: expected one without an optimizer"):
         use_in_trainer(trainer, FusedAdamW)
     use_in_trainer(trainer := make_trainer(tmp_path, kind=Ignoring), FusedAdamW)
-    with pytest.raises(ValueError, match=r"builds FusedAdamW.*got one that builds SGD"):
+    with pytest.raises(ValueError, match=r"builds torch's AdamW.*got one that builds SGD"):
         trainer.train()
     for arguments, options, words in [
         ((trainer.model, FusedAdamW), {}, "trainer: expected a transformers.Trainer"),

@@ -216,9 +216,9 @@ def test_what_the_constructors_refuse():
         refusal(FusedAdam, params=[torch.eye(2).to_sparse().requires_grad_()]),
         refusal(lambda params: FusedAdam(params, 1e-3, (0.9, 0.95))),
         refusal(FusedAdam, adam_w_mode=0.01),
-        refusal(FusedLion, maximize="false"),
+        refusal(FusedLion, maximize="maybe"),
         refusal(FusedAdam, lr=-1),
-        refusal(FusedAdam, lr="1e-3"),
+        refusal(FusedAdam, lr="1,e-3"),
         refusal(FusedAdam, lr=torch.ones(2)),
         refusal(FusedLion, betas=(0.9, 1)),
         refusal(FusedLion, betas=0.9),
@@ -239,9 +239,9 @@ FusedLion: params[0]: expected float32, bfloat16, float16 or float64, got comple
 FusedAdam: params[0]: expected a dense tensor, got sparse_coo
 FusedAdam: bias_correction: expected True or False, got (0.9, 0.95)
 FusedAdam: adam_w_mode: expected True or False, got 0.01
-FusedLion: maximize: expected True or False, got 'false'
+FusedLion: maximize: expected True or False, got 'maybe'
 FusedAdam: lr: expected a finite number >= 0, got -1
-FusedAdam: lr: expected a finite number >= 0, got '1e-3'
+FusedAdam: lr: expected a finite number >= 0, got '1,e-3'
 FusedAdam: lr: expected a number or a one-element float tensor, got float32 of shape [2]
 FusedLion: betas[1]: expected a number in [0, 1), got 1
 FusedLion: betas: expected two numbers, got 0.9

@@ -122,8 +122,8 @@ def test_the_users_own_entries_stay_theirs_and_are_saved_plain():
 def test_torchs_keywords_are_checked(make):
     with pytest.raises(ValueError, match=r"differentiable: expected False .* got True"):
         make(ones("cpu"), differentiable=True)
-    with pytest.raises(ValueError, match="fused: expected True or False, got 'yes'"):
-        make(ones("cpu"), fused="yes")
+    with pytest.raises(ValueError, match="fused: expected True or False, got 'maybe'"):
+        make(ones("cpu"), fused="maybe")
 
 
 @each_optimizer
