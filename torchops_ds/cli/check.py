@@ -103,10 +103,9 @@ def _failure(check: Check) -> str | None:
 
 def _kernel(op: str, device: torch.device) -> str:
     """Lets a vendor see that it is their kernel that was checked."""
-    source = kernel_source(_library.qualified(op), device)
-    if source == _library.__file__:
-        return "portable"
-    return "built-in" if source.endswith("registration/kernels.h") else Path(source).name or "other"
+    names = {"native": "built-in", "portable": "portable"}
+    source = Path(kernel_source(_library.qualified(op), device))
+    return names.get(_library.kind_of_kernel(op, device), source.name or "other")
 
 
 def _cells(outcomes: list[Outcome]) -> list[str]:

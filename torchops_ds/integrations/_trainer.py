@@ -127,8 +127,8 @@ class _Integration:
             prepared = prepare(*objects, **keywords)
         self._memory.watch(prepared)
         if trainer.is_world_process_zero() and not self._has_explained:
-            self._has_explained = True  # at a level that shows by default
-            _log.warning("%s", self._optimizer.explain())
+            self._has_explained = True
+            _log.warning("%s", self._optimizer.explain())  # a level that shows by default
         return prepared
 
     def _clip_grad_norm_(
