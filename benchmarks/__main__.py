@@ -15,6 +15,7 @@ SUITES = [
     "launch_plan",
     "instructions",
     "launches",
+    "vendor",
     "precision",
     "memory",
     "fitting",

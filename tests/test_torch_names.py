@@ -1,7 +1,6 @@
 """What each private name of torch must do for us. A failure here names the one that changed."""
 
 import importlib
-import types
 import warnings
 import weakref
 
@@ -213,11 +212,12 @@ def test_a_swap_ends_a_tensors_attributes():
     assert attributes() is None
 
 
-def test_a_callers_loss_scale_is_found_in_a_variable_or_an_attribute():
-    holder = types.SimpleNamespace(scaler=torch.amp.GradScaler("cpu", init_scale=8))
-    scaler, unused = torch.amp.GradScaler("cpu", init_scale=4), torch.amp.GradScaler("cpu")
-    holder.scaler.scale(torch.ones(())), scaler.scale(torch.ones(()))
-    assert unused.is_enabled() and {4, 8} <= {scale.item() for scale in callers.loss_scales()}
+def test_a_loss_scale_is_found_wherever_its_scaler_is_kept():
+    held = {"scaler": torch.amp.GradScaler("cpu", init_scale=8)}
+    unused = torch.amp.GradScaler("cpu", init_scale=4)
+    held["scaler"].scale(torch.ones(()))
+    scales = {scale.item() for scale in optimizers.loss_scales()}
+    assert unused.is_enabled() and 8 in scales and 4 not in scales
 
 
 @pytest.mark.parametrize(

@@ -1,5 +1,9 @@
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any, SupportsFloat
+
+from torch import Tensor
+
+from ._values import Group
 
 def rules() -> list[tuple[Any, ...]]: ...
 def optimizer_ops() -> list[tuple[str, str, int, str, dict[str, str]]]: ...
@@ -25,37 +29,43 @@ class Described:
         /,
     ) -> None: ...
 
-_Named = tuple[str, Described]
+class DescribedCall:
+    def __init__(self, op: str, values: list[object], labels: list[str], /) -> None:
+        """Make an op's checks on its leading arguments, with a Described for each tensor.
 
-def check_call(op: str, values: list[Any], /) -> None: ...
-def check_slot(op: str, operands: Sequence[_Named], copy: tuple[str, Any], /) -> None: ...
+        In messages, `labels` stand for the names of the op and of those arguments.
+        """
 
-class Gradients:
-    NEEDED: Gradients
-    """Parameters without one are left out."""
-    MAY_LACK: Gradients
-    """Those are listed, but take no step."""
-    IGNORED: Gradients
-    """Every parameter counts as stepped, for a check ahead of backward."""
+class StoredAs:
+    def __init__(
+        self,
+        codecs: Sequence[str],
+        stochastic: bool,
+        arrays: Sequence[tuple[str, Tensor, int]],
+        outdated_keys: Sequence[str],
+        /,
+    ) -> None:
+        """The weight's codec comes first. An array has a key, a tensor of its dtype and a block."""
 
 class Gatherer:
-    def __init__(self, rule: int, format_options: Sequence[str], /) -> None: ...
+    def __init__(self, kernel: str, format_options: Sequence[str], /) -> None: ...
     def gather(
         self,
-        groups: Any,
-        state: Any,
-        packs: list[Any],
-        describe: Any,
-        chosen: list[tuple[int, int, list[int]]] | None,
-        gradients: Gradients,
+        groups: list[Group],
+        state: Mapping[Tensor, Any],
+        packs: list[Tensor],
+        describe: Callable[[Group, int, int], tuple[StoredAs, int] | None],
+        chosen: Sequence[tuple[int, int, list[int]]] | None,
+        with_grads: bool,
         /,
     ) -> tuple[Any, ...] | str | None:
-        """`_packed_step_`'s params, grads, packs, layout, settings and scalars.
+        """`_packed_step_`'s params, grads, packs, layout, settings and hyperparameters.
 
         A string says why that op cannot take the step, and None that some state has yet to be
-        made or converted. `describe(group, first_number)` is asked for a group's format whenever
-        one of its `format_options` has changed. `chosen` limits the call to some groups, each
-        with its number, that of its first parameter, and some indices, all in rising order.
+        made or converted. `describe(group, index, first_number)` is asked for a parameter's format
+        and rounding key whenever one of the group's `format_options` has changed. `chosen` limits
+        the call to some groups, each with its number, that of its first parameter, and some
+        indices, all in rising order.
         """
 
 class CountMarks:
@@ -65,9 +75,6 @@ class CountMarks:
 
         A note has the parameter's id, the count, its value or else NaN, and its version.
         """
-
-class Computed:
-    value: Any
 
 def instruction_set() -> str: ...
 def supported_instruction_sets() -> list[str]: ...
@@ -127,27 +134,13 @@ class SwapQueue:
     def wait(self) -> None: ...
     def close(self) -> None: ...
 
-class ZenFlowMember:
-    def __init__(
-        self,
-        index: int,
-        operands: Sequence[_Named],
-        copy: _Named | None,
-        has_master: bool = False,
-        stochastic: bool = False,
-        rounding_key: int = 0,
-        step: int = 0,
-        wanted: int = 0,
-        scales: Sequence[int] = (),
-    ) -> None: ...
-
 class ZenFlowThreads:
     def __init__(self, op: str, cores: Sequence[int], /) -> None: ...
 
 class ZenFlowInputs:
     def __init__(
         self,
-        rule: int,
+        rule: str,
         values: Sequence[float],
         maximize: bool,
         grad_scale: float = 1.0,
@@ -161,7 +154,7 @@ def zenflow_serve(
     op: str,
     address: int,
     threads: ZenFlowThreads,
-    slots: Sequence[Sequence[Sequence[ZenFlowMember]]],
+    slots: Sequence[Sequence[tuple[DescribedCall, int]]],
     fixed_inputs: Mapping[str, float],
     /,
 ) -> None: ...

@@ -8,7 +8,7 @@ import torch
 
 from . import _C, _library
 from ._checks import dtype_text, refuse
-from ._declarations import LIST_OPS, LIST_STEP, OPS
+from ._declarations import KERNELS, OPS
 from ._torch.dispatcher import argument_defaults
 from ._torch.tensors import example_values, storage_id
 
@@ -65,8 +65,6 @@ class Call:
 
     def __init__(self, op: str, *arguments: Any, **options: Any) -> None:
         self.op = OPS[op]
-        """For `_list_step_`, this becomes the op whose work it does."""
-        self._is_list_step = op == LIST_STEP
         given = argument_defaults(_library.overload(op))
         given.update(zip(self.op.meanings, arguments, strict=False), **options)
         storages: dict[int, int] = {}
@@ -76,36 +74,38 @@ class Call:
                 return describe(value, storages)
             if isinstance(value, list | tuple):
                 return [described(item) for item in value]
-            return None if value is None else _examples([value])[0]
+            return value if value is None or isinstance(value, str) else _examples([value])[0]
 
         with contextlib.suppress(_DecidedByData):
-            _C.check_call(op, [described(value) for value in given.values()])
+            self.checked = _C.DescribedCall(op, [*map(described, given.values())], [])
         self.values: dict[str, Any] = {
             meaning.removeprefix("!"): not given[name] if meaning[0] == "!" else given[name]
             for name, meaning in self.op.meanings.items()
         }
-        grads = self.tensors("grads")
-        if self._is_list_step:
-            self._name_as_in_its_op(len(grads))
+        self.rule = KERNELS[given["rule"]] if "rule" in given else self.op.rule
+        if self.rule and self.op.action == "step" and "hyperparameters" in given:
+            values = [*given["hyperparameters"], *(given.get("options") or ())]
+            self.values.update({each.name: each.preset for each in self.rule.inputs})
+            self.values.update(zip((each.name for each in self.rule.inputs), values, strict=False))
+        grads = self.tensors("grads") or self.tensors("values")
         expect_same_shapes(op, self.tensors("params"), grads)
         self.count = len(grads)
         self.device = grads[0].device if grads else torch.device("cpu")
         wide = any(grad.dtype == torch.float64 for grad in grads)
         self.sum_dtype = torch.float64 if wide else torch.float32
 
-    def _name_as_in_its_op(self, count: int) -> None:
-        self.op, values = OPS[LIST_OPS[self.values["op"]]], self.values
-        assert self.op.rule is not None
-        for number, name in enumerate(self.op.rule.states):
-            values[f"{name}s"] = values["states"][number * count : (number + 1) * count]
-        names = [each.name for each in self.op.rule.inputs]
-        values.update(zip(names, [*values["scalars"], *values["numbers"]], strict=True))
-
-    def no_result(self) -> torch.Tensor | None:
-        """`_list_step_` has one schema for every rule, so it always returns a tensor."""
-        return (
-            torch.empty(0, dtype=torch.float32, device=self.device) if self._is_list_step else None
-        )
+    def empty_result(self) -> torch.Tensor | None:
+        """What the op returns, without its values."""
+        shape, dtype = [self.count], torch.float32
+        if self.op.schema.endswith("()"):
+            return None
+        if self.rule is None:
+            shape, dtype = [], self.sum_dtype
+        elif self.values.get("norms_only"):
+            shape, dtype = [self.count, 2], self.sum_dtype
+        elif not self.rule.two_passes:  # `fused_step_` has one schema for every rule
+            shape = [0]
+        return torch.empty(shape, dtype=dtype, device=self.device)
 
     def tensors(self, name: str) -> list[torch.Tensor]:
         """A list, also where the op takes one tensor or none."""

@@ -36,18 +36,17 @@ class Input(NamedTuple):
 class Kernel(NamedTuple):
     """A rule's arithmetic in C++. See Declaration in csrc/ops/common/declaration.h."""
 
-    number: int
     name: str
     states: tuple[str, ...]
-    never_negative: tuple[bool, ...]
-    fine_codes: bool
+    codecs: tuple[str, ...]
+    """For each state, the codec that it has in 8 bits."""
     inputs: tuple[Input, ...]
-    op: str
-    measure_op: str | None
-    """With `finish_op`, the halves of a step that needs sums over each whole tensor."""
-    finish_op: str | None
+    op: str | None
+    """Its own op, if it has one beside `fused_step_`."""
+    two_passes: bool
+    """Whether it first takes sums over each whole tensor."""
     factored: bool
-    """Whether its ops take `statistics`. See Note [Factored rules] in csrc/ops/common/factors.h."""
+    """Whether it keeps statistics. See Note [Factored rules] in csrc/ops/common/factors.h."""
 
 
 class Op(NamedTuple):
@@ -59,25 +58,28 @@ class Op(NamedTuple):
     """For each argument, its name in the rule's own op. A leading "!" inverts a switch."""
 
 
-def _input(name: str, kind: str, valid: Any, preset: float, label: str, at_most: Any) -> Input:
+def _input(
+    name: str,
+    kind: str,
+    valid: tuple[str, float, float, bool],
+    preset: float,
+    label: str,
+    at_most: str | None,
+) -> Input:
     key, _, index = label.removesuffix("]").partition("[")
     position = int(index) if index else None
     return Input(name, kind, Range(*valid), preset, label, key, position, at_most)
 
 
 KERNELS = {
-    name: Kernel(number, name, (*states,), (*signs,), fine, tuple(_input(*i) for i in inputs), *ops)
-    for number, (name, states, signs, fine, inputs, *ops) in enumerate(_C.rules())
+    name: Kernel(name, (*states,), (*states.values(),), tuple(_input(*i) for i in inputs), *others)
+    for name, pairs, inputs, *others in _C.rules()
+    for states in [dict(pairs)]
 }
 OPS = {
     name: Op(name, schema, [*KERNELS.values()][rule] if rule >= 0 else None, action, meanings)
     for name, schema, rule, action, meanings in _C.optimizer_ops()
 }
-PACKED_OPS = [name for name, op in OPS.items() if "layout" in op.meanings]
-"""The ops of the packed step, which have native kernels only."""
-COMPUTING_OPS = [
-    name for name, op in OPS.items() if op.action != "check" and name not in PACKED_OPS
-]
-LIST_OPS = [name for name, op in OPS.items() if op.rule and "steps" in op.meanings]
-"""The ops that the kernels declare. `_list_step_` knows each by its index here."""
-LIST_STEP = "_list_step_"
+PACKED_OP = "_packed_step_"
+"""It has native kernels only."""
+COMPUTING_OPS = [name for name in OPS if not name.startswith("_")]

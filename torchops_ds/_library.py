@@ -12,6 +12,7 @@ import torch
 from ._torch import compiler, dispatcher
 
 NAMESPACE = "deepspeed"
+NATIVE, PORTABLE, VENDORS = "native", "portable", "a vendor's"
 
 # A fragment, because DeepSpeed claims the namespace itself.
 _library = torch.library.Library(NAMESPACE, "FRAGMENT")
@@ -66,17 +67,26 @@ def has_kernel(name: str, key: str) -> bool:
     return dispatcher.has_kernel(qualified(name), key)
 
 
-def has_native_kernel(name: str, device: torch.device) -> bool:
-    """Whether tensors on `device` reach our C++, and nobody has registered over it."""
-    return dispatcher.kernel_source(qualified(name), device).endswith("registration/kernels.h")
-
-
 def kind_of_kernel(name: str, device: torch.device) -> str:
     """Whose kernel tensors on `device` reach."""
-    if has_native_kernel(name, device):
-        return "native"
-    is_ours = dispatcher.kernel_source(qualified(name), device) == __file__
-    return "portable" if is_ours else "a vendor's"
+    source = dispatcher.kernel_source(qualified(name), device)
+    if source.endswith("registration/kernels.h"):
+        return NATIVE
+    # A fake tensor's graph may be for any device.
+    return PORTABLE if source == __file__ or device.type == "meta" else VENDORS
+
+
+class KernelKinds:
+    """Remembers `kind_of_kernel` for one optimizer, as asking takes longer than a small step."""
+
+    def __init__(self) -> None:
+        self._known: dict[tuple[str, str], str] = {}
+
+    @compiler.run_while_tracing
+    def of(self, name: str, device_type: str) -> str:
+        if (name, device_type) not in self._known:
+            self._known[name, device_type] = kind_of_kernel(name, torch.device(device_type))
+        return self._known[name, device_type]
 
 
 def register(name: str, key: str, kernel: Callable[..., Any], with_keyset: bool = False) -> None:

@@ -24,6 +24,11 @@ def local(tensor: Any) -> torch.Tensor:
     return shard_of(tensor) if is_sharded(tensor) else tensor
 
 
+def to_local(tensor: Any) -> torch.Tensor:
+    """`local` for a step, which a compiler may be tracing."""
+    return tensor.to_local() if is_sharded(tensor) else tensor
+
+
 def are_on_the_host(param: Any) -> bool:
     """Whether FSDP2 keeps a DTensor's shards on the host, and computes on another device."""
     return is_sharded(param) and param.is_cpu and param.device_mesh.device_type != "cpu"
@@ -96,11 +101,13 @@ def local_grad(param: Any, grad: Any) -> torch.Tensor:
 
 
 def local_grads(params: Sequence[Any]) -> list[torch.Tensor]:
-    """`local_grad` of each. Tensor parallelism leaves the gradients of replicated parameters
-    partial; those travel together, so that their number adds no collectives."""
+    """The gradient of each, or this rank's part of it. Tensor parallelism leaves those of
+    replicated parameters partial; they travel together, so their number adds no collectives."""
     grads, waiting = [], []
     for index, param in enumerate(params):
-        if _lacks_only_reduction(param, param.grad):
+        if not is_sharded(param):
+            grads.append(param.grad)
+        elif _lacks_only_reduction(param, param.grad):
             waiting.append(index)
             grads.append(param.grad.to_local())
         else:
@@ -126,7 +133,8 @@ def _lacks_only_reduction(param: Any, grad: Any) -> bool:
 
 
 def _reduce_alike(grad: Any, other: Any) -> bool:
-    return grad.dtype == other.dtype and grad.placements == other.placements
+    is_alike = grad.dtype == other.dtype and grad.placements == other.placements
+    return is_alike and grad.device_mesh == other.device_mesh and grad.device == other.device
 
 
 def split_like(param: Any, whole: torch.Tensor) -> torch.Tensor:
@@ -146,7 +154,7 @@ def split_where_it_is(param: Any, whole: torch.Tensor) -> torch.Tensor:
 
 
 def first_position(param: Any) -> int:
-    """Where this shard starts in the parameter's random stream.
+    """Where this shard starts in the parameter's random sequence.
 
     Shards get disjoint ranges and replicas the same one. For a split along dimension 0 it is the
     shard's place in the whole tensor, so the bits do not depend on the world size.
@@ -162,13 +170,18 @@ def first_position(param: Any) -> int:
     return shard_number * math.prod(largest_shard)
 
 
-def indices_of_shard(param: Any) -> tuple[torch.Tensor, ...]:
-    """For each dimension, which of the whole tensor's indices this rank has. They broadcast."""
-    return _indices_of_shard(param.device_mesh, param.placements, param.shape, local(param).device)
+def place_of_shard(param: Any, summed_dims: Sequence[int], device: torch.device) -> Any:
+    """The index of this rank's part in the whole parameter's sums over these dimensions."""
+    if not is_sharded(param):
+        return ...
+    indices = _indices_of_shard(param.device_mesh, param.placements, param.shape, device)
+    summed = indices[0].new_zeros([1] * param.dim())
+    return tuple(summed if dim in summed_dims else each for dim, each in enumerate(indices))
 
 
 @functools.lru_cache(maxsize=1024)
 def _indices_of_shard(mesh: Any, placements: Any, shape: torch.Size, device: torch.device) -> Any:
+    """For each dimension, which of the whole tensor's indices this rank has. They broadcast."""
     from torch.distributed.tensor import Replicate, distribute_tensor
 
     found = []

@@ -1,6 +1,7 @@
 """Small helpers for tensors of any kind."""
 
 import contextlib
+import math
 from collections.abc import Iterator
 
 import torch
@@ -25,16 +26,26 @@ def dense_strides(like: torch.Tensor) -> tuple[int, ...]:
     return (like if like.is_contiguous() else torch.empty_like(like, device="meta")).stride()
 
 
-def row_major_blocks(shape: tuple[int, ...], most: int) -> Iterator[tuple[int | slice, ...]]:
-    """Indices that cut a tensor into consecutive row-major runs of at most `most` elements."""
-    numel = torch.Size(shape).numel()
+def memory_order(tensor: torch.Tensor) -> list[int]:
+    """Its dimensions, outermost first."""
+    strides = [-dim for dim in range(tensor.dim())] if tensor.is_contiguous() else tensor.stride()
+    return sorted(range(tensor.dim()), key=lambda dim: -strides[dim])
+
+
+def row_major_blocks(
+    shape: tuple[int, ...], most: int, unit: int = 1
+) -> Iterator[tuple[int | slice, ...]]:
+    """Indices that cut a tensor into consecutive row-major runs that start at multiples of `unit`.
+
+    A run has at most `most` elements, unless the fewest rows that fill whole units have more.
+    """
+    numel = math.prod(shape)
     if numel <= most:
         yield ()
-        return
-    row = numel // shape[0]
-    if row <= most:
-        for first in range(0, shape[0], most // row):
-            yield (slice(first, first + most // row),)
-    else:
+    elif (row := numel // shape[0]) > most and row % unit == 0:
         for index in range(shape[0]):
-            yield from ((index, *rest) for rest in row_major_blocks(shape[1:], most))
+            yield from ((index, *rest) for rest in row_major_blocks(shape[1:], most, unit))
+    else:
+        fewest = unit // math.gcd(row, unit)
+        rows = max(most // row // fewest, 1) * fewest
+        yield from ((slice(first, first + rows),) for first in range(0, shape[0], rows))

@@ -13,7 +13,7 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.process import run, run_python
 from tests.support.steps import Tensors, arguments
 from torchops_ds import _cuda, _library, cli
-from torchops_ds._declarations import PACKED_OPS
+from torchops_ds._declarations import PACKED_OP
 
 PACKAGE = Path(torchops_ds.__file__).parent
 LIBRARY = "libtorchops_cuda.so"
@@ -30,7 +30,7 @@ def test_report_shows_every_back_end_for_each_op(cuda_library, capsys):
     rows = rows_of(report)
     assert rows["op"] == ["CPU", "CUDA", "PrivateUse1", "fake"]
     assert set(OPTIMIZER_OPS) <= set(_library.op_names)
-    for op in set(_library.op_names) - set(PACKED_OPS):
+    for op in set(_library.op_names) - {PACKED_OP}:
         assert rows[op] == ["yes"] * 4, op
     assert re.search(r"CUDA kernels +built with CUDA \d", report)
 

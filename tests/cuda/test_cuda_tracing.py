@@ -13,7 +13,7 @@ from tests.support.kernels import OPTIMIZER_OPS
 from tests.support.steps import Tensors, arguments
 from tests.support.training import each_optimizer_in_time
 from torchops_ds import _library
-from torchops_ds._rules import batch
+from torchops_ds._rules import bucket
 from torchops_ds._torch.compiler import TracedFrame
 from torchops_ds.optim import FusedAdam
 
@@ -53,7 +53,7 @@ def test_a_tensor_on_another_gpu_is_refused_while_tracing():
 @each_optimizer_in_time
 def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, monkeypatch):
     """Or mode="reduce-overhead" would quietly do without a CUDA graph."""
-    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "cpu")
+    monkeypatch.setattr(bucket, "GRAPHED_DEVICE", "cpu")
     seen = []
 
     def inspect(graph, inputs):
@@ -72,10 +72,11 @@ def test_a_compiled_step_writes_only_to_static_addresses(kind, fresh_compiler, m
 
 
 @pytest.mark.parametrize("bad", [-1.0, math.inf, math.nan])
-def test_numbers_bound_for_the_device_are_checked_by_guards(bad, fresh_compiler, monkeypatch):
-    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "cpu")
+def test_numbers_bound_for_the_device_are_checked(bad, fresh_compiler, monkeypatch):
+    monkeypatch.setattr(bucket, "GRAPHED_DEVICE", "cpu")
     param = torch.zeros(3)
     param.grad = torch.ones(3)
+    monkeypatch.setattr(TracedFrame, "wants_cuda_graphs", lambda frame: True)
     optimizer = FusedAdam([param])
     counter = CompileCounterWithBackend("aot_eager")
     step = torch.compile(optimizer.step, backend=counter, fullgraph=True)
@@ -91,7 +92,8 @@ def test_numbers_bound_for_the_device_are_checked_by_guards(bad, fresh_compiler,
 @pytest.mark.parametrize("shape", [(), (1,)], ids=str)
 def test_a_compiled_step_hands_the_op_no_cpu_tensor(shape, fresh_compiler, monkeypatch):
     """Inductor would capture the op all the same, and replay it with the first value for ever."""
-    monkeypatch.setattr(batch, "GRAPHED_DEVICE", "meta")
+    monkeypatch.setattr(bucket, "GRAPHED_DEVICE", "meta")
+    monkeypatch.setattr(TracedFrame, "wants_cuda_graphs", lambda frame: True)
     devices = set()
 
     def inspect(graph, inputs):

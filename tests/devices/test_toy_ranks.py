@@ -66,7 +66,7 @@ def sharded(dtype=torch.float32, **options):
 def trained(model, kind, options, in_backward, passes=1):
     """The weights, and whether any gradient had memory at the end of a pass."""
     optimizer, held = kind(model.parameters(), lr=0.01, **options), False
-    with late_copies(), mock.patch.object(backward_pass, "_BUCKET_BYTES", 1), optimizer:
+    with late_copies(), mock.patch.object(backward_pass, "_BYTES_AT_ONCE", 1), optimizer:
         for step in range(3):
             for part in range(1, passes):
                 model(10 * step + part).backward()

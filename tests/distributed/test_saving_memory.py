@@ -45,7 +45,7 @@ def train(model, optimizer, inside, part=0, parts=1):
     return training.snapshot(optimizer)
 
 
-@mock.patch.object(backward_pass, "_BUCKET_BYTES", 100)
+@mock.patch.object(backward_pass, "_BYTES_AT_ONCE", 100)
 def on_a_rank(engine, kind, inside, **options):
     model = ENGINES[engine](make_model())
     optimizer = make_optimizer(kind, model.parameters(), **options)
@@ -70,7 +70,7 @@ def test_the_step_inside_backward_uses_the_reduced_gradients(two_ranks, kind, en
     assert_ranks_match(results, alone(kind, max_grad_norm=0), rtol=1e-4)
 
 
-@mock.patch.object(backward_pass, "_BUCKET_BYTES", 1)
+@mock.patch.object(backward_pass, "_BYTES_AT_ONCE", 1)
 def with_a_layer_used_twice(inside):
     """Returns whether the last layer's gradient was there when the pass reached the input."""
     torch.manual_seed(0)
@@ -94,7 +94,7 @@ def through_the_buffers(kind, **store):
     """The shards go through the buffers as a device's would, and through a checkpoint."""
     model = shard(make_model(torch.bfloat16))
     optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
-    asked = mock.Mock(side_effect=lambda task, _: not task.runs_on_the_device)
+    asked = mock.Mock(side_effect=lambda task: not task.runs_on_the_device)
     with mock.patch.object(transfer, "_must_come", asked):
         training.train(model, optimizer, range(2), dist.get_rank(), 2)
         optimizer.zero_grad()

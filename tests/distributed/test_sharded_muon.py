@@ -148,7 +148,7 @@ def test_two_collectives_serve_any_number_and_each_rank_takes_half(two_ranks, la
         assert sorted(own) == sorted(shapes[:layers])
 
 
-@mock.patch.object(backward_pass, "_BUCKET_BYTES", 1)
+@mock.patch.object(backward_pass, "_BYTES_AT_ONCE", 1)
 def matrices_taken_inside_backward():
     model = nn.Sequential(*(nn.Linear(6, 6) for _ in range(6)))
     for module in (*model, model):

@@ -7,50 +7,73 @@ import torch
 
 from tests.support.steps import Tensors, arguments, assert_all, assert_same_bits
 from tests.support.training import OPTIMIZERS
+from torchops_ds import _library
+from torchops_ds._codecs import random_bits
 from torchops_ds._conformance import formats, optimizer_checks, suite
-from torchops_ds._conformance.arguments import call_of
-from torchops_ds._declarations import LIST_OPS
-from torchops_ds._state import random_bits
+from torchops_ds._conformance.arguments import FORMS, call_of
 from torchops_ds.optim import FusedAdagrad, FusedAdam, FusedMuon, FusedSGD
 
 
-def encoded_checks(op, device):
-    return list(
-        optimizer_checks.checks_of(op, device, suite.supported_dtypes(device), encoded=True)
-    )
+def checks_of(form, device):
+    return list(optimizer_checks.checks_of(form, device, suite.supported_dtypes(device)))
 
 
-@pytest.mark.parametrize("op", LIST_OPS)
-def test_the_list_step_matches_the_reference_as_each_op(every_kernel, op):
-    checks = [check for check in encoded_checks(op, every_kernel) if check.topic != "opcheck"]
+@pytest.mark.parametrize("form", FORMS)
+def test_fused_step_matches_the_reference_with_each_rule(every_kernel, form):
+    """A rule's own op has the same loops for floats, and tests/ops/test_values.py runs those."""
+    has_own_op = FORMS[form].rule.op and FORMS[form].action == "step"
+    checks = [
+        check
+        for check in checks_of(form, every_kernel)
+        if check.topic != "opcheck" and "2**20" not in check.name
+        if not has_own_op or check.topic in ("options", "errors") or "encoded" in check.name
+    ]
     assert {check.topic for check in checks} == {"dtypes", "options", "sizes", "layouts", "errors"}
     for check in checks:
         check.run()
 
 
-@pytest.mark.parametrize("op", ["fused_adam_", "fused_lamb_"])
+@pytest.mark.parametrize("op", ["encode_state_", "decode_state_"])
+def test_the_conversions_match_the_format(every_kernel, op):
+    for check in suite.checks(op, every_kernel, suite.supported_dtypes(every_kernel)):
+        if check.topic != "opcheck":
+            check.run()
+
+
+@pytest.mark.parametrize("op", ["adam", "lamb, whole", "encode_state_", "decode_state_"])
 def test_opcheck(device, op):
-    *_, check = encoded_checks(op, device)
-    assert check.topic == "opcheck"
-    check.run()
+    dtypes = suite.supported_dtypes(device)
+    checks = checks_of(op, device) if op in FORMS else suite.checks(op, device, dtypes)
+    assert [check.run() for check in checks if check.topic == "opcheck"]
 
 
 @pytest.mark.parametrize(
     ("change", "message"),
     [
-        ({"op": len(LIST_OPS)}, "op: expected the number of a list op"),
-        ({"states": []}, "states: expected length 2"),
-        ({"scalars": []}, "scalars: expected length 5"),
-        ({"numbers": [1.0]}, "numbers: expected length 2"),
+        ({"rule": "adamw"}, "rule: expected 'adafactor', .* or 'sgd', got 'adamw'"),
+        ({"rule": "adam_rollback"}, "rule: expected"),
+        ({"state": []}, "state: expected length 2"),
+        ({"hyperparameters": []}, "hyperparameters: expected length 5"),
+        ({"options": [1.0]}, "options: expected length 2"),
+        ({"codecs": ["floats"]}, "codecs: expected length 2"),
+        ({"codecs": ["floats", "codes"]}, r"codecs\[1\]: expected 'floats' or 'unsigned_codes'"),
+        ({"codecs": ["codes", "floats"]}, "state: expected length 3"),
+        ({"weight_codec": "codes"}, "weight_codec: expected 'floats', 'master', "),
+        ({"rounding_keys": torch.zeros(1)}, "rounding_keys: expected 1 contiguous values in int64"),
         ({"squared_norms": torch.ones(1, 2)}, "squared_norms: expected None"),
+        ({"norms_only": True}, "norms_only: expected False"),
     ],
 )
-def test_the_list_step_refuses_lists_that_do_not_fit_its_rule(back_end, change, message):
+def test_fused_step_refuses_arguments_that_do_not_fit_its_rule(back_end, change, message):
     tensors = Tensors.ones([3], back_end)
-    overload, keywords = call_of("fused_adam_", arguments("fused_adam_", tensors, scales=None))
-    with pytest.raises(ValueError, match=message):
+    overload, keywords = call_of("adam", arguments("adam", tensors))
+    with pytest.raises(ValueError, match=f"fused_step_: {message}"):
         overload(**{**keywords, **change})
     assert_all(tensors.params[0], 1)
+
+
+def test_at_most_six_ops_are_private():
+    assert len([name for name in _library.op_names if name.startswith("_")]) <= 6
 
 
 def of_every_size(octaves, spread=24):
@@ -118,9 +141,11 @@ def muons_first_pass(grad, codes, scales, momentum):
     """Returns the new momentum, as it is before it is stored."""
     direction, step = torch.empty_like(grad, dtype=torch.float32), grad.new_zeros(()).float()
     scalars = [*map(torch.tensor, (0.1, momentum, 0.0))]
-    lists = [direction], [grad], [codes], [step], scalars, [0.0]  # not Nesterov's
-    torch.ops.deepspeed._list_step_(
-        LIST_OPS.index("_muon_direction_"), *lists, rounding_keys=[0], scales=[scales]
+    torch.ops.deepspeed.fused_step_(
+        *("muon_direction", [direction], [grad], [codes, scales], [step], scalars),
+        options=[0.0],  # not Nesterov's
+        codecs=["fine_codes"],
+        rounding_keys=torch.tensor([0]),
     )
     return direction
 

@@ -11,7 +11,7 @@ from torch._subclasses.fake_tensor import FakeTensorMode
 
 from tests.support.kernels import using
 from tests.support.steps import ENTRIES, Tensors, arguments, assert_same_bits
-from torchops_ds import _library
+from torchops_ds._conformance.arguments import FORMS, run
 
 
 def last(spoil):
@@ -37,7 +37,7 @@ def refusal(op, changes, dtype):
         given[name] = change(given.get(name), given)
     before = tensors.clone()
     with pytest.raises(ValueError) as error:
-        _library.overload(op)(**given)
+        run(op, given)
     if type(tensors.params[0]) is torch.Tensor:
         assert_same_bits(tensors.all(), before.all())
     return str(error.value)
@@ -237,9 +237,10 @@ adam_update: param: expected at most 16 dimensions in a non-contiguous layout, g
 
 @pytest.mark.parametrize("op", ENTRIES)
 def test_every_tensor_argument_is_checked(op):
+    called = "fused_step_" if op in FORMS else op
     for name, value in arguments(op, Tensors.ones([4], "cpu")).items():
         if isinstance(value, list):
-            assert f"{op}: {name}[2]: " in message(op, **{name: last(torch.Tensor.short)})
+            assert f"{called}: {name}[2]: " in message(op, **{name: last(torch.Tensor.short)})
         elif isinstance(value, torch.Tensor):
             text = message(op, **{name: to(lambda: torch.ones(4, dtype=torch.int16))})
-            assert f"{op}: {name}: " in text
+            assert f"{called}: {name}: " in text

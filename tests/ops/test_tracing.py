@@ -16,6 +16,7 @@ from tests.support.steps import (
     refused_by_old_inductor,
 )
 from torchops_ds import _library
+from torchops_ds._conformance.arguments import run
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
 ops = torch.ops.deepspeed
@@ -49,7 +50,7 @@ class Step(torch.nn.Module):
 
     def __init__(self, op, given):
         super().__init__()
-        self.op = _library.overload(op)
+        self.op = op
         self.constants = {k: v for k, v in given.items() if k not in self.inputs(given)}
 
     @staticmethod
@@ -57,12 +58,12 @@ class Step(torch.nn.Module):
         return {k: v for k, v in given.items() if isinstance(v, list | torch.Tensor)}
 
     def forward(self, inputs):
-        return self.op(**inputs, **self.constants)
+        return run(self.op, {**inputs, **self.constants})
 
 
 def assert_like_eager(op, traced, tensors):
     expected = tensors.clone()
-    result = _library.overload(op)(**arguments(op, expected))
+    result = run(op, arguments(op, expected))
     assert_same_bits(traced(Step.inputs(arguments(op, tensors))), result)
     assert_same_bits(tensors.all(), expected.all())
 

@@ -20,6 +20,7 @@ from tests.support.steps import (
     take_step,
 )
 from torchops_ds._conformance import reference, suite
+from torchops_ds._conformance.arguments import run
 from torchops_ds._conformance.reference import Hyperparameters, exact
 
 ADAM_AND_LION = [
@@ -174,8 +175,10 @@ def test_lamb_in_two_halves_equals_the_whole(back_end):
     whole = Tensors.random([70_000, 0, 5], back_end, torch.float64)
     halves, ops = whole.clone(), torch.ops.deepspeed
     ratios = ops.fused_lamb_(**arguments("fused_lamb_", whole))
-    given = arguments("_lamb_moments_", halves)
-    assert_same_bits(ops._lamb_apply_(**given, squared_norms=ops._lamb_moments_(**given)), ratios)
+    given = arguments("lamb, measure", halves)
+    assert_same_bits(
+        run("lamb, finish", {**given, "squared_norms": run("lamb, measure", given)}), ratios
+    )
     assert_same_bits(halves.all(), whole.all())
 
 

@@ -66,7 +66,7 @@ def test_each_group_follows_the_reference(back_end, make, options):
             for rule, old, param, setting in zip(rules, results, params, settings, strict=True)
         ]
     for rule, param, result in zip(rules, params, results, strict=True):
-        ours = [exact(param), [exact(optimizer.state[param][b.name]) for b in rule.buffers]]
+        ours = [exact(param), [exact(optimizer.state[param][b.name]) for b in rule.states]]
         torch.testing.assert_close(ours, result[:2], rtol=1e-5, atol=1e-6)
     if make is FusedLamb:
         assert optimizer.get_lamb_coeffs() == pytest.approx([r.report for r in results], rel=1e-5)
@@ -262,7 +262,7 @@ def test_a_sparse_embedding_is_refused_by_name(device, make):
         make(embedding.parameters()).step()
 
 
-@pytest.mark.parametrize("module", ["_base", "_classes", "_elementwise", "_muon"])
+@pytest.mark.parametrize("module", ["_base", "_classes", "_elementwise", "_functional", "_muon"])
 def test_the_docstring_examples(module):
     names = {**vars(optim), "torch": torch}
     outcome = doctest.testmod(sys.modules[f"{optim.__name__}.{module}"], extraglobs=names)
@@ -272,7 +272,11 @@ def test_the_docstring_examples(module):
 @pytest.mark.parametrize("name", optim.__all__)
 def test_each_public_class_and_method_has_an_example_and_names_its_arguments(name):
     kind = getattr(optim, name)
-    ours = [base for base in kind.__mro__ if base.__module__.startswith(optim.__name__)]
+    ours = [
+        base
+        for base in getattr(kind, "__mro__", [kind])
+        if base.__module__.startswith(optim.__name__)
+    ]
     methods = {key for base in ours for key in vars(base) if not key.startswith("_")}
     members = [getattr(kind, key) for key in methods]
     for subject in (kind, *(x for x in members if callable(x) or isinstance(x, property))):

@@ -205,9 +205,9 @@ def test_the_constructor_refuses(dtype, options, message):
 @pytest.mark.parametrize(
     ("name", "spoil", "message"),
     [
-        ("exp_avg_scales", lambda x: x[:-1], "101 contiguous values in uint8"),
-        ("exp_avg_scales", lambda x: x.float(), "in uint8"),
-        ("exp_avg_codes", lambda x: x.float(), "int8 or uint8, got float32"),
+        ("exp_avg_scales", lambda x: x[:-1], r"contiguous uint8 of shape \[101\]"),
+        ("exp_avg_scales", lambda x: x.float(), "contiguous uint8"),
+        ("exp_avg_codes", lambda x: x.float(), "int8, got float32"),
         ("exp_avg_codes", lambda x: x.t().contiguous().t(), "a contiguous tensor"),
         ("extra_8_bits", lambda x: x[1:], "shape"),
     ],

@@ -28,7 +28,7 @@ def test_before_the_first_step_it_knows_the_bytes_and_the_route(device, make, mo
     explanation = optimizer.explain()
     assert not optimizer.state
     give_grads(params, 0)
-    assert explanation.route == optimizer._planner.plan().route.name.lower()
+    assert (explanation.route == "buckets") == isinstance(optimizer._executor.plan(), list)
     optimizer.step()
     tensors = [x for p in params for x in (p, p.grad, *optimizer.state[p].values())]
     expected = sum(x.nbytes for x in tensors) / sum(p.numel() for p in params)

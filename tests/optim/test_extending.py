@@ -1,28 +1,33 @@
 """What a new rule or a new codec gets from the shared code, with no change to it."""
 
 import contextlib
+import os
+import shutil
+import subprocess
+import sys
+from pathlib import Path
 from unittest import mock
 
 import pytest
 import torch
 
+import torchops_ds
+from tests.support.process import ROOT
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     Muon,
     build,
     compiled,
     give_grads,
-    params_of,
     snapshot,
     through_a_file,
     train,
 )
 from tests.swap.twins import SMALLEST
-from torchops_ds._rules.kernels import rule_of_kernel
-from torchops_ds._rules.rule import Kind, Stage
+from torchops_ds._rules.rule import rule_of_kernel
 from torchops_ds._rules.rule_sets import RuleSet
-from torchops_ds._state.buffers import Buffer
-from torchops_ds._state.codecs.scaled import ScaledCodes
+from torchops_ds._state.specs import StateSpec
+from torchops_ds._step import packed
 from torchops_ds.optim import FusedAdam
 from torchops_ds.optim._base import FusedOptimizer
 
@@ -33,13 +38,13 @@ STORES = {
 }
 
 
-def _update(controls, batch):
-    every = batch.params, batch.grads, batch.arrays["mean"], batch.arrays["rows"], batch.steps
-    for param, grad, mean, rows, count in zip(*every, strict=True):
-        mean.lerp_(grad, 0.5)
-        rows.add_(grad.square().mean(1))
-        param.sub_(batch.inputs["lr"] * mean / rows.sqrt()[:, None])
-        count.add_(1)
+def _update(bucket):
+    for member in bucket.members:
+        mean, rows = member.state
+        mean.lerp_(member.grad, 0.5)
+        rows.add_(member.grad.square().mean(1))
+        member.weight.sub_(bucket.inputs["lr"] * mean / rows.sqrt()[:, None])
+        member.step.add_(1)
 
 
 class RowRules(RuleSet):
@@ -48,9 +53,9 @@ class RowRules(RuleSet):
     rules = (
         rule_of_kernel("plain_sgd")._replace(
             name="rows",
-            buffers=(Buffer("mean"), Buffer("rows", shape=lambda shape: shape[:1])),
-            stages=(Stage(Kind.REDUCE, lambda step, batches: step.run(_update, batches)),),
-            op=None,
+            states=(StateSpec("mean"), StateSpec("rows", shape=lambda shape: shape[:1])),
+            update=lambda step, buckets: step.run(_update, buckets),
+            is_traceable=False,
         ),
     )
 
@@ -64,7 +69,7 @@ class ByRows(FusedOptimizer):
 
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("how", ["eager", "compiled", "inside backward"])
-def test_a_rule_with_a_buffer_of_another_shape(tmp_path, fresh_compiler, store, how):
+def test_a_rule_with_a_state_of_another_shape(tmp_path, fresh_compiler, store, how):
     param = torch.nn.Parameter(torch.zeros(70, 301))
     weight, mean, rows = torch.zeros(70, 301).double(), 0, 0
     with contextlib.ExitStack() as stack:
@@ -98,13 +103,33 @@ def test_a_checkpoint_with_the_wrong_number_of_rows_is_refused():
 
 @pytest.mark.parametrize("store", STORES)
 @pytest.mark.parametrize("kind", [FusedAdam, Muon])
-def test_a_codec_that_the_kernels_do_not_know(tmp_path, kind, store):
+def test_a_codec_that_the_kernels_do_not_know(request, tmp_path, kind, store):
     """Our 8-bit codecs pretend to be such, and must give the kernels' bits."""
     native = train(build(kind, "seven_bytes", "cpu"), range(3))
-    with (
-        mock.patch.object(ScaledCodes, "is_native", False),
-        build(kind, "seven_bytes", "cpu", **STORES[store](tmp_path)) as optimizer,
-    ):
-        give_grads(params_of(optimizer), 0)
-        assert optimizer._planner.plan().packed is None
+    packed._stored_as.cache_clear()
+    request.addfinalizer(packed._stored_as.cache_clear)
+    with contextlib.ExitStack() as stack:
+        optimizer = stack.enter_context(
+            build(kind, "seven_bytes", "cpu", **STORES[store](tmp_path))
+        )
+        for spec in {spec for rule in optimizer._context.rules.rules for spec in rule.states}:
+            stack.enter_context(mock.patch.object(spec.codecs[torch.int8], "name", ""))
         assert_same_bits(snapshot(train(optimizer, range(3))), snapshot(native))
+        assert isinstance(optimizer._executor.plan(), list)
+
+
+@pytest.fixture(scope="module")
+def with_new_codecs(tmp_path_factory):
+    """A copy of the package with two more files in `_codecs`, and no other change."""
+    root = tmp_path_factory.mktemp("package")
+    shutil.copytree(Path(torchops_ds.__file__).parent, root / "torchops_ds", symlinks=False)
+    for file in Path(__file__).with_name("new_codecs").glob("*.py.in"):
+        shutil.copy(file, root / "torchops_ds" / "_codecs" / file.stem)
+    return root
+
+
+def test_a_codec_without_scales_and_one_of_half_a_byte_train_in_every_store(with_new_codecs):
+    script = Path(__file__).with_name("new_codecs") / "train.py"
+    environment = {**os.environ, "PYTHONPATH": f"{with_new_codecs}{os.pathsep}{ROOT}"}
+    command = [sys.executable, script, with_new_codecs]
+    subprocess.run(command, env=environment, check=True)

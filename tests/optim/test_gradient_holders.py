@@ -20,7 +20,7 @@ from .test_stand_ins import OFFLOAD, swapping
 
 @pytest.fixture(autouse=True)
 def no_buckets(monkeypatch):
-    monkeypatch.setattr(backward_pass, "_BUCKET_BYTES", 1)
+    monkeypatch.setattr(backward_pass, "_BYTES_AT_ONCE", 1)
 
 
 def _flat_buffer(param, kept, part=lambda flat: flat[2:]):

@@ -2,6 +2,7 @@
 
 import copy
 import random
+from unittest import mock
 
 import pytest
 import torch
@@ -11,12 +12,12 @@ from tests.support.training import (
     build,
     compiled,
     each_optimizer_in_time,
-    each_with_a_packed_step,
     give_grads,
     params_of,
     snapshot,
     train,
 )
+from torchops_ds._step import upkeep
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 pytestmark = pytest.mark.usefixtures("fresh_compiler")
@@ -56,8 +57,8 @@ def test_fifty_loads_take_one_graph(device, kind):
     assert graphs_of(run) == 1
 
 
-@each_with_a_packed_step
-def test_fifty_sets_of_gradients_take_two_graphs(device, kind):
+@each_optimizer_in_time
+def test_fifty_sets_of_gradients_take_one_graph(device, kind):
     def run(prepare):
         optimizer, params = experts(kind, device, max_grad_norm=1.0)
         step, seen = prepare(optimizer.step), []
@@ -70,10 +71,10 @@ def test_fifty_sets_of_gradients_take_two_graphs(device, kind):
                 seen.append(torch.tensor(optimizer.get_lamb_coeffs()))
         return [seen, snapshot(optimizer)]
 
-    assert graphs_of(run, "inductor" if kind is FusedAdam else "aot_eager") == 2
+    assert graphs_of(run, "inductor" if kind is FusedAdam else "aot_eager") == 1
 
 
-def test_unfreezing_fifty_layers_one_by_one_takes_two_graphs(device):
+def test_unfreezing_fifty_layers_one_by_one_takes_one_graph(device):
     def run(prepare):
         optimizer, params = experts(FusedAdam, device, 50)
         step = prepare(optimizer.step)
@@ -86,7 +87,7 @@ def test_unfreezing_fifty_layers_one_by_one_takes_two_graphs(device):
             assert not any(optimizer.state.get(param) for param in params[: -1 - layer])
         return snapshot(optimizer)
 
-    assert graphs_of(run) == 2
+    assert graphs_of(run) == 1
 
 
 def test_a_parameter_without_a_gradient_keeps_its_version(device):
@@ -125,7 +126,7 @@ def test_zero_grad_in_the_graph_with_changing_sets(device):
             assert all(param.grad is None for param in params)
         return snapshot(optimizer)
 
-    assert graphs_of(run) == 2
+    assert graphs_of(run) == 1
 
 
 def halve_lr_first(optimizer):
@@ -228,3 +229,31 @@ def test_state_that_the_user_replaces_is_noticed(device):
         return snapshot(train(optimizer, [3, 4], step))
 
     assert graphs_of(run) <= 4
+
+
+@pytest.mark.parametrize("changes_an_object", [False, True])
+def test_no_guard_begins_a_step_or_makes_state(device, changes_an_object):
+    """The back end drops the graph, so only Dynamo's guards run."""
+    optimizer, params = experts(FusedAdam, device, state_dtype=torch.int8)
+
+    def step():
+        if changes_an_object:
+            params[0].grad = params[0].grad * 2
+        optimizer.step()
+
+    guards = torch.compile(
+        step,
+        backend=lambda graph, inputs: lambda *_: [params[0].grad] * changes_an_object,
+        fullgraph=True,
+    )
+    give_grads(params[:2], 0)
+    guards()
+    if not changes_an_object:
+        give_grads(params, 0)
+    with (
+        mock.patch.object(upkeep, "begin_step") as begin,
+        torch.compiler.set_stance("fail_on_recompile"),
+    ):
+        guards()
+    begin.assert_not_called()
+    assert not any(optimizer.state.get(param) for param in params[2:])

@@ -364,22 +364,27 @@ def test_the_schemas_defaults_are_the_classes():
     assert Iteration.read("", defaults) == Iteration.read("", options) == Iteration()
 
 
-def test_a_compiled_step_calls_the_op(device, fresh_compiler):
+def test_a_compiled_step_is_one_graph(device, fresh_compiler):
     ours, eager = (FusedMuon(parameters([(8, 20), (20,)], device), use_muon=True) for _ in range(2))
     step, counter = compiled(ours.step)
     for seed in range(3):
         give_grads(ours.param_groups[0]["params"], seed)
         step()
     assert_same_bits(snapshot(ours), snapshot(train(eager, range(3))))
-    assert counter.frame_count == 1 and "fused_muon_" in counter.graphs[0].code
+    assert counter.frame_count == 1
 
 
 @pytest.mark.slow
 def test_inductor_hands_the_op_the_callers_memory(fresh_compiler):
     optimizer = FusedMuon(params := parameters(WIDE_TALL_AND_SQUARE))
-    with mock.patch("torchops_ds._step.muon_op.run_phases") as run:
-        train(optimizer, [0], torch.compile(optimizer.step, fullgraph=True))
-    (batch,) = run.call_args.args[1][0].batches
-    buffers = [optimizer.state[p]["momentum_buffer"] for p in params]
-    given = batch.params + batch.arrays["momentum_buffer"]
-    assert [x.data_ptr() for x in given] == [x.data_ptr() for x in params + buffers]
+
+    def step():  # it changes an object, so the graph holds the public op
+        optimizer.param_groups[0]["lr"] = 0.01
+        optimizer.step()
+
+    with mock.patch("torchops_ds._step.muon_op.take_stages") as run:
+        train(optimizer, [0], torch.compile(step, fullgraph=True))
+    (bucket,) = run.call_args.args[1]
+    given = [x for member in bucket.members for x in (member.weight, *member.state)]
+    own = [x for p in params for x in (p, optimizer.state[p]["momentum_buffer"])]
+    assert [x.data_ptr() for x in given] == [x.data_ptr() for x in own]

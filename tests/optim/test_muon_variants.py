@@ -138,7 +138,7 @@ def test_every_way_to_step_gives_the_same_bits(
         with other.step_in_backward():
             sum((ours * theirs.grad).sum() for ours, theirs in pairs).backward()
     assert_same_bits(snapshot(other), snapshot(plain))
-    assert counter is None or (counter.frame_count == 1 and "fused_muon_" in counter.graphs[0].code)
+    assert counter is None or counter.frame_count == 1
 
 
 def test_a_skipped_step_changes_no_variance(device):

@@ -4,7 +4,6 @@ import struct
 
 import pytest
 import torch
-from torch.fx.experimental.proxy_tensor import make_fx
 from torch.utils._python_dispatch import TorchDispatchMode
 
 from tests.support.steps import assert_same_bits
@@ -20,10 +19,7 @@ from tests.support.training import (
 )
 from torchops_ds.optim import FusedAdam, FusedLamb
 
-STEP, NORM = (
-    torch.ops.deepspeed._packed_step_.default,
-    torch.ops.deepspeed._packed_grad_norm.default,
-)
+STEP = torch.ops.deepspeed._packed_step_.default
 
 
 class ByLists(TorchDispatchMode):
@@ -44,7 +40,7 @@ def ops_of(step):
 def call_of(kind, device):
     optimizer = train(build(kind, "masters", device), [0])
     reports = torch.zeros(4, device=device) if kind is FusedLamb else None
-    return optimizer, optimizer._planner.plan().packed, reports
+    return optimizer, optimizer._executor.plan(), reports
 
 
 @each_optimizer
@@ -70,35 +66,7 @@ def test_a_group_for_each_tensor_is_one_call(device):
     assert [param[0].item() for param in params] == pytest.approx(expected, abs=1e-6)
 
 
-@pytest.mark.parametrize("kind", [FusedAdam, FusedLamb])
-def test_opcheck(device, kind):
-    _, call, reports = call_of(kind, device)
-    call = call._replace(params=[param.detach() for param in call.params])
-    torch.library.opcheck(STEP, (*call, reports))
-    torch.library.opcheck(NORM, (call.grads, call.layout))
-
-
-@pytest.mark.parametrize("tracer", ["make_fx", "export"])
-def test_a_traced_call_steps_the_tensors_that_it_is_given(device, tracer):
-    class Step(torch.nn.Module):
-        def forward(self, params, grads, packs, layout, settings):
-            STEP(rule, params, grads, packs, layout, settings, [], None)
-
-    def tensors_of(call):
-        return ([param.detach() for param in call.params], *call[2:-1])
-
-    (_, example, _), (ours, call, _), (eager, _, _) = (call_of(FusedAdam, device) for _ in range(3))
-    rule = call.kernel
-    if tracer == "export":
-        graph = torch.export.export(Step(), tensors_of(example)).module()
-    else:
-        graph = make_fx(Step(), tracing_mode="fake")(*tensors_of(example))
-    graph(*tensors_of(call))
-    eager.step(grad_norm=0.0)
-    assert_same_bits(snapshot(ours), snapshot(eager))
-
-
-GROUP, NUMBER, STEP_AT, STATE_AT = 0, 4, 16, 48  # bytes into a PackedRow
+GROUP, NUMBER, CODECS, STEP_AT, STATE_AT = 0, 4, 16, 24, 40  # bytes into a PackedRow
 PACK, DTYPE, OFFSET = 0, 4, 8  # into a PackedArray
 
 
@@ -107,6 +75,8 @@ PACK, DTYPE, OFFSET = 0, 4, 8  # into a PackedArray
     [
         (GROUP, "i", 2, "a group of `settings`"),
         (NUMBER, "i", 0, "a rising number"),
+        (CODECS, "b", 1, "codecs that the rule takes"),
+        (CODECS + 2, "b", 99, "codecs that the rule takes"),
         (STEP_AT + PACK, "i", -1, r"steps\[3\]: expected a place in `packs`"),
         (STATE_AT + PACK, "i", 99, "a place in `packs`"),
         (STATE_AT + DTYPE, "i", 99, "a known dtype"),
@@ -122,7 +92,7 @@ def test_a_bad_row_is_refused_and_nothing_moves(device, at, code, value, message
     before, last_row = snapshot(optimizer), len(call.layout) // 4 * 3
     struct.pack_into(code, call.layout.numpy(), last_row + at, value)
     with torch.no_grad(), pytest.raises(ValueError, match=message):
-        STEP(*call, None)
+        STEP(*call[:-1], None)
     assert_same_bits(snapshot(optimizer), before)
 
 
@@ -130,7 +100,7 @@ def test_a_number_beyond_the_reports_is_refused(device):
     _, call, reports = call_of(FusedLamb, device)
     struct.pack_into("i", call.layout.numpy(), len(call.layout) // 4 * 3 + NUMBER, 2**31 - 1)
     with torch.no_grad(), pytest.raises(ValueError, match="2147483648 or more values"):
-        STEP(*call, reports)
+        STEP(*call[:-1], reports)
 
 
 @pytest.mark.parametrize(
@@ -142,13 +112,13 @@ def test_a_number_beyond_the_reports_is_refused(device):
         ("settings", lambda settings: torch.full_like(settings, 255), "lr: expected"),
         ("packs", lambda packs: [pack[:64] for pack in packs], "an aligned place"),
         ("packs", lambda packs: [pack[::2] for pack in packs], "a contiguous tensor"),
-        ("kernel", lambda rule: 99, "rule: expected"),
+        ("kernel", lambda rule: "eve", "rule: expected"),
     ],
 )
 def test_bad_arguments_are_refused(device, name, change, message):
     _, call, _ = call_of(FusedAdam, device)
     with torch.no_grad(), pytest.raises(ValueError, match=message):
-        STEP(*call._replace(**{name: change(getattr(call, name))}), None)
+        STEP(*call._replace(**{name: change(getattr(call, name))})[:-1], None)
 
 
 @pytest.mark.parametrize(

@@ -244,6 +244,11 @@ def test_a_bad_norm_from_outside(limit, norm, message):
 def test_a_negative_norm_that_no_check_can_see_skips_the_step(device, fresh_compiler):
     (param,) = ones(device)
     optimizer = FusedAdam([param], max_grad_norm=1)
-    step = torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")
-    step(grad_norm=torch.tensor(-2.0, device=device))
+
+    @torch.compile(fullgraph=True, backend="aot_eager")
+    def step(norm):  # it changes an object, so the graph holds the ops themselves
+        optimizer.param_groups[0]["lr"] = 0.1
+        optimizer.step(grad_norm=norm)
+
+    step(torch.tensor(-2.0, device=device))
     assert (param == 1).all() and optimizer.skipped_steps == 1

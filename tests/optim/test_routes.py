@@ -18,10 +18,8 @@ from tests.support.training import (
     snapshot,
     train,
 )
-from torchops_ds._rules.kernels import WHOLE_OP
-from torchops_ds._rules.muon.stages import MUON
-from torchops_ds._step.plan import Route
-from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
+from torchops_ds._step.packed import PackedCall
+from torchops_ds.optim import AdamW8bit, FusedAdam, FusedSGD
 
 from .test_packed_step import ops_of
 
@@ -29,16 +27,16 @@ from .test_packed_step import ops_of
 def plan_of(optimizer):
     give_grads(params_of(optimizer), 0)
     with torch.no_grad():
-        return optimizer._planner.plan()
+        return optimizer._executor.packer.find()
 
 
 @each_with_a_packed_step
 @each_mode
 def test_the_usual_step_is_packed(device, kind, mode):
     optimizer = build(kind, mode, device)
-    assert plan_of(optimizer).route is Route.PACKED
+    assert type(plan_of(optimizer)) is PackedCall
     optimizer.load_state_dict(train(optimizer, [0]).state_dict())
-    assert plan_of(optimizer).route is Route.PACKED
+    assert type(plan_of(optimizer)) is PackedCall
 
 
 def test_so_is_one_with_tensors_that_are_empty_frozen_or_channels_last(device):
@@ -60,7 +58,6 @@ def sharing_memory():
     [
         (lambda: FusedAdam(ones("cpu"), cpu_offload=True), "the state is on the host"),
         (lambda: Muon(ones("cpu", size=(4, 4))), "no one kernel serves every parameter"),
-        (sharing_memory, "parameters of two groups may share memory"),
         (
             lambda: FusedAdam([{"params": ones("cpu")}, {"params": ones("cpu"), "amsgrad": True}]),
             "the groups have different rules",
@@ -69,16 +66,19 @@ def sharing_memory():
             lambda: FusedAdam([torch.ones(3, 5).t()], state_dtype=torch.int8),
             "a state is not laid out like its parameter",
         ),
-        (
-            lambda: FusedAdam(ones("cpu"), lr=torch.tensor(0.1).bfloat16()),
-            "a group has an unusual value",
-        ),
     ],
 )
-def test_any_other_goes_by_batches_and_says_why(make, reason):
-    plan = plan_of(make())
-    assert (plan.route, plan.reason) == (Route.BATCHES, reason)
-    assert [phase.stages for phase in plan.phases] == [WHOLE_OP]
+def test_any_other_goes_by_buckets_and_says_why(make, reason):
+    assert plan_of(make()) == reason
+
+
+def test_one_call_takes_small_tensors_in_floats_beside_large_ones_in_codes(device):
+    optimizer = AdamW8bit(params := [*ones(device, size=4096), *ones(device, size=4095)])
+    assert ops_of(optimizer.step) == ["_packed_step_"]
+    assert ["exp_avg_codes" in optimizer.state[param] for param in params] == [True, False]
+    optimizer.param_groups[0]["min_8bit_size"] = 5000
+    optimizer.step()
+    assert not any("exp_avg_codes" in optimizer.state[param] for param in params)
 
 
 def test_groups_that_share_memory_step_one_after_the_other():
@@ -89,6 +89,12 @@ def test_groups_that_share_memory_step_one_after_the_other():
     torch.testing.assert_close(params_of(optimizer)[0], torch.full((5,), 0.998))
 
 
+def test_what_the_packed_op_refuses_may_still_step_by_buckets():
+    optimizer = FusedAdam(params := ones("cpu"), lr=torch.tensor(0.25).bfloat16())
+    optimizer.step()
+    torch.testing.assert_close(params[0], torch.full((5,), 0.75))
+
+
 def test_a_learning_rate_that_another_group_learns():
     weight, lr = ones("cpu")[0], torch.tensor(0.5, requires_grad=True)
     lr.grad = torch.ones(())
@@ -96,15 +102,9 @@ def test_a_learning_rate_that_another_group_learns():
     assert (weight[0], lr) == (0.5, 0.25)
 
 
-def test_offloaded_muon_takes_its_stages_and_lamb_its_op():
-    muon, lamb = (build(kind, "seven_bytes", "cpu", cpu_offload=True) for kind in (Muon, FusedLamb))
-    assert [phase.stages for phase in plan_of(muon).phases] == [MUON.stages, WHOLE_OP]
-    assert [phase.stages for phase in plan_of(lamb).phases] == [WHOLE_OP]
-
-
 @pytest.mark.parametrize(
     ("options", "op"),
-    [({}, "fused_adam_"), (SEVEN_BYTES, "_list_step_"), ({"cpu_offload": True}, "_opaque_step_")],
+    [({}, "fused_adam_"), (SEVEN_BYTES, "fused_step_"), ({"cpu_offload": True}, "_opaque_step_")],
 )
 def test_a_tracer_sees_the_public_op_wherever_that_can_take_the_step(options, op):
     optimizer = FusedAdam(ones("cpu", dtype=torch.bfloat16), **options)
@@ -115,16 +115,23 @@ def test_a_tracer_sees_the_public_op_wherever_that_can_take_the_step(options, op
 @pytest.mark.parametrize(
     ("kind", "options", "op"),
     [
-        (FusedAdam, {}, "_packed_step_"),
-        (Muon, {}, "fused_muon_"),
+        (FusedAdam, {}, "fused_step_"),
+        (Muon, {}, "fused_muon_keyed_"),
         (FusedAdam, {"cpu_offload": True}, "_opaque_step_"),
     ],
 )
-def test_the_op_in_a_compiled_step(fresh_compiler, kind, options, op):
+@pytest.mark.parametrize("stands_alone", [False, True])
+def test_the_op_in_a_compiled_step(fresh_compiler, kind, options, op, stands_alone):
     ours, eager = (build(kind, "seven_bytes", "cpu", **options) for _ in range(2))
-    step, counter = compiled(ours.step)
+
+    def after_a_change():
+        ours.param_groups[0]["lr"] = 0.01
+        ours.step()
+
+    step, counter = compiled(ours.step if stands_alone else after_a_change)
     assert_same_bits(snapshot(train(ours, range(3), step)), snapshot(train(eager, range(3))))
-    assert counter.frame_count == 1 and f"deepspeed.{op}." in counter.graphs[0].code
+    op = "_opaque_step_" if stands_alone else op
+    assert f"deepspeed.{op}." in counter.graphs[0].code
 
 
 def test_a_refusal_of_the_packed_op_names_the_group():

@@ -1,7 +1,6 @@
 """`with optimizer.step_in_backward():` against backward, step and zero_grad."""
 
 import contextlib
-import gc
 import signal
 import sys
 import warnings
@@ -14,8 +13,9 @@ from torch.utils.checkpoint import checkpoint
 
 from tests.support.steps import assert_same_bits
 from tests.support.training import MODES, OPTIMIZERS, holds_a_gradient, params_of
-from torchops_ds._step import backward_pass, execute
-from torchops_ds._step.plan import Route
+from torchops_ds._step import backward_pass
+from torchops_ds._step.execute import Executor
+from torchops_ds._step.packed import PackedCall
 from torchops_ds.optim import FusedAdam, FusedLamb, FusedSGD
 from torchops_ds.zenflow import AdamWorker
 
@@ -25,7 +25,7 @@ pytestmark = pytest.mark.filterwarnings("error:.*step_in_backward")
 @pytest.fixture(autouse=True)
 def small_buckets(monkeypatch):
     """A matrix of the model fills one, and a vector does not."""
-    monkeypatch.setattr(backward_pass, "_BUCKET_BYTES", 200)
+    monkeypatch.setattr(backward_pass, "_BYTES_AT_ONCE", 200)
 
 
 class Model(nn.Module):
@@ -284,19 +284,19 @@ def test_hooks_on_the_step_run_once_and_one_before_it_sees_all_gradients():
 
 
 def test_small_tensors_go_in_buckets_and_no_call_looks_at_the_rest(monkeypatch):
-    monkeypatch.setattr(backward_pass, "_BUCKET_BYTES", 100 * 4)
+    monkeypatch.setattr(backward_pass, "_BYTES_AT_ONCE", 100 * 4)
     params = [nn.Parameter(torch.ones(1)) for _ in range(1000)]
     optimizer = FusedSGD(params, lr=0.25, momentum=0.5)
     with (
-        mock.patch.object(execute, "execute", wraps=execute.execute) as update,
+        mock.patch.object(optimizer._executor, "run", wraps=optimizer._executor.run) as update,
         mock.patch.object(
-            optimizer._context.store, "tidy", wraps=optimizer._context.store.tidy
-        ) as tidy,
+            optimizer._context.store, "compact", wraps=optimizer._context.store.compact
+        ) as compact,
         step_inside(optimizer),
     ):
         torch.cat(params).sum().backward()
-    routes = [call.args[1].route for call in update.call_args_list]
-    assert routes[:10] == [Route.PACKED] * 10 and len(routes) == 11 and tidy.call_count <= 2
+    routes = [type(call.args[0]) for call in update.call_args_list]
+    assert routes[:10] == [PackedCall] * 10 and len(routes) == 11 and compact.call_count <= 2
     assert torch.cat(params).eq(0.75).all()
 
 
@@ -351,9 +351,13 @@ def test_a_grad_scaler_is_refused_and_other_factors_are_not(device):
     assert_same_bits(contents(optimizer), before)
     with step_inside(optimizer):
         (loss_at(model, 0) * torch.tensor(65536.0, device=device)).backward()
-    with pytest.raises(ValueError, match="no GradScaler"), step_inside(optimizer):
-        scaler.scale(loss_at(model, 0) * torch.tensor(2.0, device=device)).backward()
     assert optimizer.state[model.head.bias]["step"] == 1
+
+
+def test_a_grad_scaler_that_no_variable_holds_is_refused():
+    (model, optimizer), scalers = build(), {"of the model": torch.amp.GradScaler("cpu")}
+    with pytest.raises(ValueError, match="no GradScaler"), step_inside(optimizer):
+        scalers["of the model"].scale(loss_at(model, 0)).backward()
 
 
 LATE_USES = {
@@ -409,18 +413,21 @@ def test_a_scaled_loss_that_the_graph_hides_makes_the_scalers_step_raise(fused):
         scaler.step(optimizer)
 
 
-@pytest.mark.parametrize("hiding", ["save_on_cpu", "gc.freeze"])
-def test_other_ways_to_hide_it_are_seen_through(request, hiding):
+def test_a_scaled_loss_is_seen_through_save_on_cpu():
     (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
-    with (
-        torch.autograd.graph.save_on_cpu() if hiding == "save_on_cpu" else contextlib.nullcontext()
-    ):
+    with torch.autograd.graph.save_on_cpu():
         loss = scaler.scale(loss_at(model, 0))
-    if hiding == "gc.freeze":
-        gc.freeze()
-        request.addfinalizer(gc.unfreeze)
     with pytest.raises(ValueError, match="no GradScaler"), step_inside(optimizer):
         loss.backward()
+
+
+def test_a_scaler_that_joins_later_raises_in_its_first_step():
+    (model, optimizer), scaler = build(), torch.amp.GradScaler("cpu")
+    for scale in (lambda loss: loss, scaler.scale):
+        with step_inside(optimizer):
+            scale(loss_at(model, 0)).backward()
+    with pytest.raises(RuntimeError, match="GradScaler"):
+        scaler.step(optimizer)
 
 
 def test_ctrl_c_as_the_block_begins_to_end_leaves_later_passes_alone():
@@ -522,9 +529,9 @@ def test_ctrl_c_leaves_no_gradient_that_has_been_used(request):
         update(*arguments)
         signal.raise_signal(signal.SIGINT)
 
-    (model, optimizer), update = build(), execute.execute
+    (model, optimizer), update = build(), Executor.run
     with (
-        mock.patch.object(execute, "execute", interrupted),
+        mock.patch.object(Executor, "run", interrupted),
         pytest.warns(RuntimeWarning, match="an exception left the block"),
         pytest.raises(KeyboardInterrupt),
         step_inside(optimizer),

@@ -13,7 +13,8 @@ import torch
 from build_support import toolchain
 from build_support.ninja_file import NinjaFile
 from tests.support.process import run
-from tests.support.steps import ENTRIES, FUSED, Tensors, take_step
+from tests.support.steps import FUSED, Tensors, take_step
+from torchops_ds._conformance.arguments import ENTRIES as EVERY_ENTRY
 from torchops_ds._conformance.reference import Hyperparameters
 
 pytestmark = pytest.mark.slow
@@ -55,10 +56,12 @@ def raw(tensors):
 
 
 def filtered(step_filter, instruction_set, op, mode, roles, scales=()):
-    flags = [COUNT, int(mode == "masters"), int(mode == "stochastic")]
+    roles = [*roles[:-1], None, roles[-1]]  # no rule here has a fourth state
+    low_bits = {torch.int8: 5, torch.int16: 6}.get(getattr(roles[-1], "dtype", None), 0)
+    flags = [COUNT, 4 if mode == "masters" else low_bits, int(mode == "stochastic")]
     flags += [DTYPE_CODES[getattr(tensor, "dtype", None)] for tensor in roles]
-    flags += [float(getattr(Hyperparameters(), each.name)) for each in ENTRIES[op].inputs]
-    command = [*step_filter, instruction_set, ENTRIES[op].name, *map(str, flags)]
+    flags += [float(getattr(Hyperparameters(), each.name)) for each in EVERY_ENTRY[op].rule.inputs]
+    command = [*step_filter, instruction_set, EVERY_ENTRY[op].rule.name, *map(str, flags)]
     given = raw([*roles, *scales])
     return subprocess.run(command, input=given, capture_output=True, check=True).stdout
 
@@ -91,14 +94,16 @@ def test_it_gives_the_same_codes_and_extra_bits(step_filter, extra_dtype, instru
     def noise(dtype, count=COUNT, low=-120):
         return torch.randint(low, 120, (count,)).to(dtype)
 
-    for op in ("fused_adam_", "fused_lamb_"):
+    for op in ("adam", "lamb, whole"):
         tensors = Tensors.random([COUNT], "cpu", torch.bfloat16 if extra_dtype else torch.float32)
         tensors.exp_avgs, tensors.exp_avg_sqs = [noise(torch.int8)], [noise(torch.uint8, low=1)]
         scales = [noise(torch.uint8, -(-COUNT // 128), 100) for _ in range(2)]
         extra = extra_dtype and noise(extra_dtype)
         roles = [*tensors.all()[:4], None, extra]
         theirs = filtered(step_filter, instruction_set, op, "", roles, scales)
-        options = {"scales": scales, "master_params": extra_dtype and [extra], "rounding_keys": [0]}
+        options = {"scales": {"exp_avg": scales[:1], "exp_avg_sq": scales[1:]}}
+        options.update(master_params=extra_dtype and [extra], rounding_keys=torch.tensor([0]))
+        options.update(weight_codec=extra_dtype and f"extra_{8 * extra_dtype.itemsize}_bits")
         take_step(op, tensors, Hyperparameters(), **options)
         same = theirs == raw(roles + scales)
         assert same, op

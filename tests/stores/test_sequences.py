@@ -60,7 +60,7 @@ def step_inside_backward(optimizer):
     params = [param for param in params_of(optimizer) if param.grad is not None]
     grads = [param.grad for param in params]
     optimizer.zero_grad()
-    with mock.patch.object(backward_pass, "_BUCKET_BYTES", 100), optimizer.step_in_backward():
+    with mock.patch.object(backward_pass, "_BYTES_AT_ONCE", 100), optimizer.step_in_backward():
         torch.autograd.backward([param.clone() for param in params], grads)
 
 

@@ -11,10 +11,10 @@ import torch
 
 from benchmarks.launches import portable_kernels
 from torchops_ds import _C
-from torchops_ds._declarations import COMPUTING_OPS, LIST_STEP
+from torchops_ds._declarations import OPS
 
 ONLY_DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE")
-OPTIMIZER_OPS = [op for op in COMPUTING_OPS if op != LIST_STEP]
+OPTIMIZER_OPS = [name for name, op in OPS.items() if op.rule or op.action == "norm"]
 INSTRUCTION_SETS = _C.supported_instruction_sets()
 
 _GPUS = ["cuda"] if torch.cuda.is_available() else []

@@ -7,9 +7,9 @@ import pytest
 import torch
 
 from torchops_ds._conformance import reference
-from torchops_ds._conformance.arguments import run
+from torchops_ds._conformance.arguments import ENTRIES as OPS
+from torchops_ds._conformance.arguments import FORMS, run
 from torchops_ds._conformance.reference import Hyperparameters
-from torchops_ds._declarations import OPS
 from torchops_ds._rules.muon.stages import FIRST_PASS
 from torchops_ds._torch.compiler import INDUCTOR_MISPLACES_VIEWS
 
@@ -22,10 +22,11 @@ PLAIN = Hyperparameters(lr=0.1, beta1=0.9, beta2=0.999, eps=1e-8, weight_decay=0
 ENTRIES = {
     name: op.rule
     for name, op in OPS.items()
-    if op.action == "step" and op.rule.op and name != FIRST_PASS.op and not op.rule.factored
+    if op.action == "step" and op.rule and op.rule is not FIRST_PASS and not op.rule.factored
+    if name != "adam_rollback" and not (name in FORMS and op.rule.op)
 }
 """Each op that takes a step forward with state in the parameter's shape, and its rule."""
-FUSED = [op for op, rule in ENTRIES.items() if op == rule.op]
+FUSED = [op for op, rule in ENTRIES.items() if op == rule.op or op in FORMS]
 
 
 def follow(rule, weight, grad, states, step, h):
@@ -102,7 +103,7 @@ def arguments(op, tensors, h=PLAIN, step=1, index=0, **options):
     values.update(
         zip([f"{name}s" for name in rule.states] if rule else [], tensors.states(), strict=False)
     )
-    if rule and rule.measure_op:
+    if rule and rule.two_passes:
         like = tensors.params[0] if tensors.params else torch.empty(0)
         wide = {"dtype": torch.promote_types(like.dtype, torch.float32), "device": like.device}
         values["squared_norms"] = torch.ones(len(tensors.params), 2, **wide)

@@ -135,12 +135,12 @@ def rule_of(optimizer, param=None):
 
 
 def state_names(optimizer, param=None):
-    return [buffer.name for buffer in rule_of(optimizer, param).buffers]
+    return [spec.name for spec in rule_of(optimizer, param).states]
 
 
 def state_of(optimizer, param, value):
     """A float state for `param`, with that value in every element."""
-    arrays = [each.codecs[torch.float32].arrays[0] for each in rule_of(optimizer, param).buffers]
+    arrays = [each.codecs[torch.float32].arrays[0] for each in rule_of(optimizer, param).states]
     return {each.key: torch.full(each.shape_beside(param.shape), value) for each in arrays}
 
 

@@ -311,11 +311,11 @@ def test_opcheck(disk):
     optimizer = SwappedAdam([param], swap_dir=disk)
     optimizer.step()
     scalars = [torch.tensor(value) for value in (0.1, 0.9, 0.999, 1e-8, 0.0)]
-    lists = [0, 1, 0], [param.detach()], [param.grad], scalars
+    lists = [1, 0], [param.detach()], [param.grad], scalars
     # The state is hidden, so only a skipped step gives the same result twice.
     results = torch.library.opcheck(
         torch.ops.deepspeed._opaque_step_.default,
-        (optimizer._planner.token, *lists, None),
+        (optimizer._tracer.token, *lists, []),
         {"found_inf": torch.ones(())},
     )
     assert set(results.values()) == {"SUCCESS"}

@@ -139,10 +139,10 @@ def test_bad_arguments(disk, arguments):
 
 @pytest.mark.parametrize("presses", [1, 2])
 def test_ctrl_c_waits_for_the_step_unless_pressed_twice(disk, monkeypatch, presses):
-    twins, left, state = Twins(disk), [presses], Piece.arrays
+    twins, left, state = Twins(disk), [presses], Piece.in_buffer
 
     def press_and_go_on(piece, buffer):
-        if piece.position and left[0]:
+        if piece.operands.position and left[0]:
             left[0] -= 1
             with pytest.raises(RuntimeError, match="during a step"):
                 twins.swapped.load_state_dict(twins.fused.state_dict())
@@ -152,7 +152,7 @@ def test_ctrl_c_waits_for_the_step_unless_pressed_twice(disk, monkeypatch, press
     twins.step()
     twins.give_gradients(without=range(2, 7))
     twins.fused.step()
-    monkeypatch.setattr(Piece, "arrays", press_and_go_on)
+    monkeypatch.setattr(Piece, "in_buffer", press_and_go_on)
     before = signal.signal(signal.SIGINT, signal.default_int_handler)
     try:
         with pytest.raises(KeyboardInterrupt):

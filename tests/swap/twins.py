@@ -2,7 +2,7 @@
 
 import torch
 
-from torchops_ds._stores.stream import SMALLEST_BUDGET as SMALLEST
+from torchops_ds._stores.ring import SMALLEST_BUDGET as SMALLEST
 from torchops_ds.optim import FusedAdam, SwappedAdam
 
 

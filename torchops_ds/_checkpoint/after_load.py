@@ -13,8 +13,8 @@ from collections.abc import Mapping
 import torch
 
 from .. import _shards
-from .._state.codecs import EXTRA_BITS, MASTER
-from .._state.codecs.base import RUN
+from .._codecs import EXTRA_BITS, MASTER
+from .._codecs.base import RUN
 from .._state.entries import State
 from .._tensors import row_major_blocks
 

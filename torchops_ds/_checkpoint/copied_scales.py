@@ -11,9 +11,9 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _shards
-from .._state.codecs import Codec
-from .._state.codecs.base import Entries
-from .._state.codecs.scale_tables import STALE
+from .._codecs import Codec
+from .._codecs.base import Entries
+from .._codecs.scale_tables import STALE
 from .._torch.tensors import version
 from . import placeholders
 

@@ -7,10 +7,10 @@ import torch
 
 from .. import _shards
 from .._checks import NARROW_DTYPES, dtype_text, refuse
-from .._state.buffers import LOW_BITS
-from .._state.codecs import MASTER
-from .._state.codecs.base import RUN, expect_like
+from .._codecs import MASTER
+from .._codecs.base import RUN, expect_like
 from .._state.entries import State
+from .._state.specs import LOW_BITS
 from .._tensors import row_major_blocks
 from .._values import Group
 

@@ -10,16 +10,16 @@ import torch
 
 from .. import _shards
 from .._checks import refuse
+from .._codecs import LowBits
 from .._declarations import KERNELS
 from .._rules import options
 from .._rules.rule_sets import RuleSet
 from .._state import precision
-from .._state.buffers import LOW_BITS, buffers_of
-from .._state.codecs import LowBits
 from .._state.entries import STEP, NewArrays, State
+from .._state.specs import LOW_BITS, specs_of
 from .._stores.memory import Store
 from .._values import Group
-from . import losses, notice, peers, placeholders, versions
+from . import load_warnings, migrations, notice, peers, placeholders, versions
 from .copied_scales import CopiedScales
 from .save import OPTIONAL_IN_TORCH
 
@@ -28,8 +28,8 @@ _LARGEST_COUNT = torch.finfo(torch.float32).max
 _KEYS_OF_ALL_RULES = {
     codec.key
     for kernel in KERNELS.values()
-    for buffer in buffers_of(kernel)
-    for codec in buffer.codecs.values()
+    for spec in specs_of(kernel)
+    for codec in spec.codecs.values()
 }
 
 
@@ -56,20 +56,20 @@ def read(
     _check_outline(owner, saved, groups)
     checkpoint = Checkpoint([], {}, dict(saved["state"]))
     copies.expect_filled(owner, checkpoint.others.values())
-    lost: list[losses.Loss] = []
+    lost: list[load_warnings.Loss] = []
     for number, (theirs, ours) in enumerate(zip(saved["param_groups"], groups, strict=True)):
         theirs = rules.translated(owner, f"state_dict['param_groups'][{number}]", theirs, ours)
         group = _merged(theirs, ours, keep_options)
         options.check_group(owner, rules, group, ours["params"], ranges=False)
         states = _take_states(owner, checkpoint.others, group, ours["params"], rules)
         for param, state in states.items():
-            placeholders.drop(owner, state, live.get(param, {}), rules.buffers)
-            buffers = rules.buffers_for(group, param)
-            placeholders.expect_filled(owner, state, live.get(param, {}), theirs, buffers)
+            placeholders.drop(owner, state, live.get(param, {}), rules.states)
+            specs = rules.states_for(group, param)
+            placeholders.expect_filled(owner, state, live.get(param, {}), theirs, specs)
         if not keep_options:
-            lost += losses.of_options(ours, group)
-            lost += losses.of_precision(group, theirs, states, rules)
-        lost += losses.of_buffers(group, states, rules)
+            lost += load_warnings.of_options(ours, group)
+            lost += load_warnings.of_precision(group, theirs, states, rules)
+        lost += load_warnings.of_states(group, states, rules)
         for param, state in states.items():
             _keep_given_low_bits(state, live.get(param, {}))
         group.pop("step", None)  # DeepSpeed's; it would mark our checkpoints as theirs
@@ -79,14 +79,14 @@ def read(
     strays = [
         key
         for key, state in checkpoint.others.items()
-        if isinstance(state, Mapping) and any(buffer.all_in(state) for buffer in rules.buffers)
+        if isinstance(state, Mapping) and any(spec.all_in(state) for spec in rules.states)
     ]
     if strays and not checkpoint.states:
         expected = "the keys that the groups list under 'params'"
         refuse(owner, "state_dict['state']", expected, f"moments under {strays[0]!r}")
     if strays:
-        lost.append(losses.Loss(losses.UNCLAIMED, reprlib.repr(strays)))
-    for message in losses.messages(owner, lost):
+        lost.append(load_warnings.Loss(load_warnings.UNCLAIMED, reprlib.repr(strays)))
+    for message in load_warnings.messages(owner, lost):
         warnings.warn(message, stacklevel=2)
     return checkpoint
 
@@ -101,17 +101,17 @@ def restore(
         for index, param in enumerate(group["params"]):
             if (saved := checkpoint.states.get(param)) is None:
                 continue
-            buffers = [each for each in rules.buffers_for(group, param) if each.all_in(saved)]
-            member = options.member_of(rules, group, index, first)._replace(buffers=buffers)
+            specs = [each for each in rules.states_for(group, param) if each.all_in(saved)]
+            request = options.request_for(rules, group, index, first)._replace(states=specs)
             state = restored[param] = {"step": None, **saved}
             now, keeps_arrays = live.get(param, {}), False
-            for buffer in (*buffers, LOW_BITS):
-                wanted = buffer.codec_for(group, param.dtype)
-                for key in buffer.other_keys(wanted):
+            for spec in (*specs, LOW_BITS):
+                wanted = spec.codec_for(group, param.dtype)
+                for key in spec.other_keys(wanted):
                     state.pop(key, None)
                 kept = wanted and _is_worth_keeping(store, wanted.arrays[0], saved, now)
-                if wanted and not (buffer is LOW_BITS and _awaits_a_seed(wanted, saved)):
-                    new.add_buffer(state, member, buffer, saved, kept)
+                if wanted and not (spec is LOW_BITS and _awaits_a_seed(wanted, saved)):
+                    new.add_state(state, request, spec, saved, kept)
                 keeps_arrays = keeps_arrays or kept
             if keeps_arrays and now.get("step") == saved["step"]:
                 state["step"] = now["step"]
@@ -158,15 +158,11 @@ def _check_outline(owner: str, saved: Mapping[str, Any], current: Sequence[Group
 
 def _merged(theirs: Group, ours: Group, keep_options: bool) -> Group:
     """The saved group, normalized, with the options that it lacks taken from ours."""
-    left_out = ("params", *options.OF_THE_WHOLE_OPTIMIZER)
+    left_out = ("params", *options.OPTIMIZER_LEVEL)
     taken = copy.deepcopy({key: value for key, value in theirs.items() if key not in left_out})
     merged = {**ours, **taken, "params": theirs["params"]}
     if "format_version" in theirs:
-        if not versions.had_extra_bits(theirs):  # torch may have merged our key into the group
-            merged["extra_weight_bits"] = 0
-        rounding = theirs.get("stochastic_rounding")
-        if rounding is not None and not (rounding or versions.asked_for_nearest(theirs)):
-            merged["stochastic_rounding"] = None if precision.is_stochastic(ours) else False
+        merged.update(migrations.upgraded_options(theirs, ours))
     for name in _KEPT_OPTIONS if keep_options else ():
         if name != "rounding_seed" or ours[name] is not None:
             merged[name] = ours.get(name, 0)
@@ -191,21 +187,21 @@ def _take_states(
     """Takes the states of a group's parameters out of `unclaimed`, and checks them."""
     states = {}
     # Early DeepSpeed releases counted steps in the group.
-    count = 1 if rules.counts_from_first_buffer else group.get("step")
+    count = 1 if rules.counts_from_first_state else group.get("step")
     for key, param in zip(group["params"], params, strict=True):
         as_text = unclaimed.pop(str(key), None)  # JSON and safetensors have no other keys
         if saved := unclaimed.pop(key, as_text):
             where = f"state_dict['state'][{key!r}]"
             state = {
                 "step": count,
-                **peers.translated(dict(rules.translated_state(saved)), rules.buffers),
+                **peers.translated(dict(rules.translated_state(saved)), rules.states),
             }
             states[param] = _checked_state(owner, where, state, param, rules)
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
     largest = max((state["step"] for state in states.values()), default=0.0)
-    names = [] if rules.first_value(group) else [each.name for each in rules.rules[0].buffers]
+    names = [] if rules.first_value(group) else [each.name for each in rules.rules[0].states]
     for state in states.values():
         has_begun = (state[name].any() for name in names if name in state)
         if "step" in group or (state["step"] == 0 < largest and any(has_begun)):
@@ -216,23 +212,23 @@ def _take_states(
 def _checked_state(
     owner: str, where: str, state: State, param: torch.Tensor, rules: RuleSet
 ) -> State:
-    for buffer in rules.buffers:
-        value, is_alone = state.get(buffer.name, ()), len(buffer.all_in(state)) == 1
-        is_our_mark = buffer.name == OPTIONAL_IN_TORCH and isinstance(value, Mapping)
-        # Torch's SGD may keep None for a buffer that has not begun.
+    for spec in rules.states:
+        value, is_alone = state.get(spec.name, ()), len(spec.all_in(state)) == 1
+        is_our_mark = spec.name == OPTIONAL_IN_TORCH and isinstance(value, Mapping)
+        # Torch's SGD may keep None for a state that has not begun.
         if value is None or (is_our_mark and not is_alone):
-            del state[buffer.name]
-    placeholders.expect_no_gaps(owner, where, state, rules.buffers)
-    needed = rules.buffers_to_load(state)
-    foreign = _KEYS_OF_ALL_RULES.difference(*(buffer.keys() for buffer in rules.buffers))
+            del state[spec.name]
+    placeholders.expect_no_gaps(owner, where, state, rules.states)
+    needed = rules.states_to_load(state)
+    foreign = _KEYS_OF_ALL_RULES.difference(*(spec.keys for spec in rules.states))
     present = [key for key, value in state.items() if value is not None]
-    lacks_some = "step" not in present or not all(buffer.all_in(state) for buffer in needed)
+    lacks_some = "step" not in present or not all(spec.all_in(state) for spec in needed)
     if lacks_some or foreign.intersection(present):
-        names = [buffer.name for buffer in needed or rules.buffers]
+        names = [spec.name for spec in needed or rules.states]
         refuse(owner, where, f"the keys {['step', *names]}", present)
     if not 0 <= (count := notice.count_in(state["step"])) <= _LARGEST_COUNT:
         refuse(owner, f"{where}['step']", "a finite number >= 0, in float32", count)
     checked = {**state, "step": count}
-    for codec in (codec for each in (*rules.buffers, LOW_BITS) for codec in each.all_in(state)):
+    for codec in (codec for each in (*rules.states, LOW_BITS) for codec in each.all_in(state)):
         checked.update(codec.from_checkpoint(owner, where, state, param))
     return checked

@@ -6,26 +6,26 @@ from typing import Any
 import torch
 
 from .. import _shards
-from .._state.buffers import Buffer
-from .._state.codecs.imported import TableCodes
+from .._codecs.imported import TableCodes
 from .._state.entries import State
+from .._state.specs import StateSpec
 
 _BITSANDBYTES_KEYS = {"exp_avg": "1", "exp_avg_sq": "2"}
 _BITSANDBYTES_WRAPPER = "__bnb_optimizer_quant_state__"
 
 
-def translated(saved: State, buffers: Sequence[Buffer]) -> State:
+def translated(saved: State, specs: Sequence[StateSpec]) -> State:
     """Any other state comes back as it is."""
     state = {**saved}
     state.update(state.pop(_BITSANDBYTES_WRAPPER, {}))
     is_bitsandbytes_adam = "state1" in state and "state2" in state
-    for buffer in buffers:
-        if is_bitsandbytes_adam and buffer.name in _BITSANDBYTES_KEYS:
-            state[buffer.name] = _from_bitsandbytes(state, _BITSANDBYTES_KEYS[buffer.name])
-        elif type(_shards.local(state.get(buffer.name))).__module__.startswith("torchao."):
-            state[buffer.name] = _from_torchao(state[buffer.name])
-        if isinstance(state.get(buffer.name), TableCodes):
-            state[buffer.codecs["imported"].key] = state.pop(buffer.name)
+    for spec in specs:
+        if is_bitsandbytes_adam and spec.name in _BITSANDBYTES_KEYS:
+            state[spec.name] = _from_bitsandbytes(state, _BITSANDBYTES_KEYS[spec.name])
+        elif type(_shards.local(state.get(spec.name))).__module__.startswith("torchao."):
+            state[spec.name] = _from_torchao(state[spec.name])
+        if isinstance(state.get(spec.name), TableCodes):
+            state[spec.codecs["imported"].key] = state.pop(spec.name)
     if "state2" in state and is_bitsandbytes_adam:  # the rule has no use for a variance
         return saved
     return state

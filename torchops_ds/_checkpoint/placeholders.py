@@ -11,10 +11,10 @@ import torch
 
 from .. import _shards
 from .._checks import refuse
+from .._codecs import EXTRA_BITS, MASTER, Codec
+from .._codecs.base import Entries
 from .._state import precision
-from .._state.buffers import LOW_BITS, Buffer
-from .._state.codecs import EXTRA_BITS, MASTER, Codec
-from .._state.codecs.base import Entries
+from .._state.specs import LOW_BITS, StateSpec
 from .._torch.callers import options_of_set_state_dict
 from .._values import Group
 from .versions import had_extra_bits
@@ -37,12 +37,12 @@ def refuse_unfilled(owner: str, name: str) -> NoReturn:
     refuse(owner, "state_dict", _THE_SAME_ENCODING, f"one that had nothing for {name!r}")
 
 
-def drop(owner: str, saved: dict[str, Any], live: Entries, buffers: Sequence[Buffer]) -> None:
+def drop(owner: str, saved: dict[str, Any], live: Entries, specs: Sequence[StateSpec]) -> None:
     """With `full_state_dict`, torch adds our own arrays to those of the checkpoint."""
-    for buffer in (*buffers, LOW_BITS):
-        keys = [codec.key for codec in buffer.all_in(saved)]
+    for spec in (*specs, LOW_BITS):
+        keys = [codec.key for codec in spec.all_in(saved)]
         foreign = [key for key in keys if key not in live]
-        if foreign and (len(keys) > 1 or buffer is LOW_BITS) and _is_a_broadcast():
+        if foreign and (len(keys) > 1 or spec is LOW_BITS) and _is_a_broadcast():
             # The other ranks have got only the arrays that they have a place for.
             expected = "this optimizer's encoding with broadcast_from_rank0 (convert without it)"
             refuse(owner, "state_dict", expected, foreign[0])
@@ -57,31 +57,31 @@ def _is_a_broadcast() -> bool:
 
 
 def expect_filled(
-    owner: str, saved: Entries, live: Entries, saved_group: Group, buffers: Sequence[Buffer]
+    owner: str, saved: Entries, live: Entries, saved_group: Group, specs: Sequence[StateSpec]
 ) -> None:
     """With `allow_partial_load`, our arrays stay as they were, beside the checkpoint's options."""
     if "format_version" not in saved_group or "state_dtype" not in saved_group:
         return
-    for buffer in (*buffers, LOW_BITS):
-        for codec in buffer.all_in(saved):
+    for spec in (*specs, LOW_BITS):
+        for codec in spec.all_in(saved):
             is_ours = is_live(saved[codec.key], live.get(codec.key))
-            if is_ours and not _could_have_been_saved(buffer, codec, saved_group):
+            if is_ours and not _could_have_been_saved(spec, codec, saved_group):
                 refuse_unfilled(owner, codec.key)
 
 
-def _could_have_been_saved(buffer: Buffer, codec: Codec, group: Group) -> bool:
+def _could_have_been_saved(spec: StateSpec, codec: Codec, group: Group) -> bool:
     if codec is MASTER:
         return not had_extra_bits(group)
-    if buffer is LOW_BITS:
+    if spec is LOW_BITS:
         bits = group.get("extra_weight_bits") if had_extra_bits(group) else None
         return not group["master_weights"] and (bits is None or codec is EXTRA_BITS.get(bits))
-    dtype = torch.float32 if buffer.is_wide else precision.state_dtype(group, torch.float32)
-    theirs = buffer.codecs.get(dtype)
+    dtype = torch.float32 if spec.is_wide else precision.state_dtype(group, torch.float32)
+    theirs = spec.codecs.get(dtype)
     return theirs is not None and theirs.key == codec.key
 
 
-def expect_no_gaps(owner: str, where: str, saved: Entries, buffers: Sequence[Buffer]) -> None:
+def expect_no_gaps(owner: str, where: str, saved: Entries, specs: Sequence[StateSpec]) -> None:
     """With flattened keys, torch gives an empty dict for each array of ours that it lacks."""
-    for codec in (codec for buffer in (*buffers, LOW_BITS) for codec in buffer.all_in(saved)):
+    for codec in (codec for spec in (*specs, LOW_BITS) for codec in spec.all_in(saved)):
         if isinstance(saved[codec.key], Mapping) and not saved[codec.key]:
             refuse(owner, where, _THE_SAME_ENCODING, f"one that had nothing for {codec.key!r}")

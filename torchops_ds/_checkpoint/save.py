@@ -38,7 +38,7 @@ def make_storable(
             packed.setdefault("extra_weight_bits", 0)
         for key, param in zip(packed["params"], group["params"], strict=True):
             state = saved["state"].get(key, {})
-            found = {buffer.name: buffer.found_in(state) for buffer in rules.buffers}
+            found = {spec.name: spec.found_in(state) for spec in rules.states}
             encoded = {name: codec for name, codec in found.items() if codec and codec.key != name}
             if not encoded:
                 continue

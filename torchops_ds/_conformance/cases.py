@@ -42,9 +42,10 @@ class Case(Hyperparameters):
     stale_masters: bool = False
     stochastic_rounding: bool = False
     rounds_float16: bool = False
-    """Stochastic rounding takes it in as well, as it does in `_list_step_`."""
-    encoded: bool = False
+    """Stochastic rounding takes it in as well, as it does in `fused_step_`."""
     codes: bool = False
+    float_states: Sequence[int] = ()
+    """With `codes`, the states that are floats nevertheless."""
     extra_bits: int = 0
     copy_dtype: torch.dtype | None = None
     scalars_on_device: bool = False
@@ -64,6 +65,9 @@ class Case(Hyperparameters):
         """The fields that are not at their default. An op without one of them skips the case."""
         fields = dataclasses.fields(self)
         return {field.name for field in fields if getattr(self, field.name) != field.default}
+
+    def is_code(self, rule: Kernel, state: str) -> bool:
+        return self.codes and rule.states.index(state) not in self.float_states
 
     def is_skipped(self) -> bool:
         return bool(self.found_inf or (self.clipping and not math.isfinite(self.clipping[0])))
@@ -196,15 +200,13 @@ def _matrices() -> dict[str, Case]:
 
 
 ENCODED = dataclasses.replace(
-    EVERYTHING, masters=False, stochastic_rounding=False, encoded=True, codes=True, extra_bits=8
+    EVERYTHING, masters=False, stochastic_rounding=False, codes=True, extra_bits=8
 )
 
 
 def encoded_cases() -> Iterator[tuple[str, str, Case]]:
-    """Those that go by `_list_step_`, as the public ops do not take their tensors."""
-    seven = Case(
-        dtypes=_BF16, encoded=True, codes=True, extra_bits=8, shapes=[(300,), (5, 7), (1,)]
-    )
+    """Those that only `fused_step_` takes, and no rule's own op."""
+    seven = Case(dtypes=_BF16, codes=True, extra_bits=8, shapes=[(300,), (5, 7), (1,)])
     changes: dict[str, dict[str, dict[str, Any]]] = {
         "dtypes": {
             "codes and 8 extra bits": {},
@@ -213,6 +215,8 @@ def encoded_cases() -> Iterator[tuple[str, str, Case]]:
             "codes and masters": {"extra_bits": 0, "dtypes": _MIXED, "masters": True},
             "8 extra bits alone": {"codes": False},
             "16 extra bits alone": {"codes": False, "extra_bits": 16, "dtypes": _BF16_FP32},
+            "floats, and then codes": {"float_states": [0], "stochastic_rounding": True},
+            "codes, and then floats": {"float_states": [1], "dtypes": _BF16_FP32},
             "float32 gradients": {"dtypes": [Dtypes(bfloat16, float32)]},
         },
         "options": {

@@ -64,7 +64,7 @@ def expect_step(op: Op, sample: Sample) -> Any:
     if op.action != "finish":
         result = getattr(reference, rule.name)(weight, sample.grad(), states, sample.step, case)
         states = [*map(sample.expect, rule.states, result.states)]
-    if rule.measure_op:  # the second pass takes the states as stored, so that shards agree
+    if rule.two_passes:  # the second pass takes the states as stored, so that shards agree
         norms = getattr(reference, f"{rule.name}_norms")(weight, states, case)
         if op.action == "measure":
             return [norm**2 for norm in norms]

@@ -17,7 +17,7 @@ from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
 from .check import Check, expect_error
 from .sample import Sample
 
-OPS = ["fused_muon_"]
+OPS = ["fused_muon_", "fused_muon_keyed_"]
 
 # In units of lr. Products may be in bfloat16, and an update's elements are 10 times this or more.
 _SLACK = 0.005
@@ -64,12 +64,18 @@ def _cases() -> Iterator[tuple[str, str, Case]]:
         yield "options", name, dataclasses.replace(case, shapes=shapes)
 
 
-def _prepare(case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
-    samples = optimizer_checks.samples_for(FIRST_PASS.op, case, device)
-    given = arguments.for_case(FIRST_PASS.op, case, samples, device)
+def _prepare(op: str, case: Case, device: torch.device) -> tuple[list[Sample], Arguments]:
+    samples = optimizer_checks.samples_for(FIRST_PASS.name, case, device)
+    given = arguments.for_case(FIRST_PASS.name, case, samples, device)
+    is_encoded = case.codes or case.extra_bits or case.rounds_float16
+    given["scales"] = next(iter(given["scales"].values()), None)
+    given["stochastic_rounding"] = case.stochastic_rounding if is_encoded else None
+    if op == "fused_muon_" and given["rounding_keys"] is not None:
+        given["rounding_keys"] = [sample.rounding_key for sample in samples]
+    del given["weight_codec"]
     options = (*Iteration._fields, "normuon_beta", "cautious_decay")
     given |= {name: getattr(case, name) for name in options}
-    for variance in rule_of(given).buffers[1:]:
+    for variance in rule_of(given).states[1:]:
         for sample in samples:
             (array,) = variance.codecs[sample.dtypes.param].arrays
             shape = array.shape_beside(sample.before("param").shape)
@@ -80,7 +86,7 @@ def _prepare(case: Case, device: torch.device) -> tuple[list[Sample], Arguments]
 
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
-    samples, given = _prepare(case, device)
+    samples, given = _prepare(op, case, device)
     _library.overload(op)(**given)
     for sample in samples:
         if not case.is_skipped():
@@ -97,7 +103,7 @@ def _check_step(op: str, case: Case, device: torch.device) -> None:
 
 
 def _check_refusal(op: str, name: str, spoil: Any, device: torch.device) -> None:
-    samples, given = _prepare(Case(shapes=[(5, 7)] * 3), device)
+    samples, given = _prepare(op, Case(shapes=[(5, 7)] * 3), device)
     given[name] = spoil(given[name])
     expect_error(lambda: _library.overload(op)(**given), ValueError, RuntimeError)
     for sample in samples:
@@ -105,13 +111,14 @@ def _check_refusal(op: str, name: str, spoil: Any, device: torch.device) -> None
 
 
 def _opcheck(op: str, case: Case, device: torch.device) -> None:
-    torch.library.opcheck(_library.overload(op), (), _prepare(case, device)[1])
+    torch.library.opcheck(_library.overload(op), (), _prepare(op, case, device)[1])
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
-    first_pass = FIRST_PASS.op
+    first_pass = FIRST_PASS.name
     for topic, name, case in _cases():
-        if optimizer_checks.applies(first_pass, case) and case.all_dtypes() <= dtypes:
+        is_wanted = op == "fused_muon_" or case.codes or case.stochastic_rounding
+        if is_wanted and optimizer_checks.applies(first_pass, case) and case.all_dtypes() <= dtypes:
             yield Check(op, topic, name, partial(_check_step, op, case, device))
     faults = optimizer_checks.faults_of(first_pass, device) | {
         "100 steps": ("ns_steps", lambda _: 100),
@@ -126,5 +133,5 @@ def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[
             yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
     for richest in (EVERYTHING, ENCODED) if torch.bfloat16 in dtypes else (Case(),):
         case = dataclasses.replace(richest, shapes=[(5, 7), (3, 2, 2)], normuon_beta=0.7)
-        name = "encoded: " * case.encoded + "torch.library.opcheck"
+        name = "encoded: " * case.codes + "torch.library.opcheck"
         yield Check(op, "opcheck", name, partial(_opcheck, op, case, device))

@@ -8,8 +8,9 @@ from typing import Any
 
 import torch
 
-from .._declarations import KERNELS, LIST_OPS, LIST_STEP, OPS
+from .._declarations import KERNELS
 from . import arguments, expectations, reference
+from .arguments import ENTRIES, FORMS
 from .cases import ENCODED, EVERYTHING, Case, all_cases, encoded_cases
 from .check import Check, Mismatch, expect_between, expect_error
 from .sample import Sample, arithmetic_error
@@ -36,7 +37,7 @@ def applies(op: str, case: Case) -> bool:
 
 
 def samples_for(op: str, case: Case, device: torch.device) -> list[Sample]:
-    own_counts, rule = "steps" in arguments.meanings(op), OPS[op].rule
+    own_counts, rule = "steps" in arguments.meanings(op), ENTRIES[op].rule
     return [
         Sample(case, index, case.step + index % 3 * own_counts, device, rule)
         for index in range(len(case.shapes))
@@ -62,17 +63,17 @@ def _expect_result(
 
 def _check_step(op: str, case: Case, device: torch.device) -> None:
     skipped = case.is_skipped()
-    rule, halfway = OPS[op].rule, OPS[op].action == "measure"
+    rule, halfway = ENTRIES[op].rule, ENTRIES[op].action == "measure"
     idle = [0.0, 0.0] if halfway else 1.0
     for samples in _calls(op, samples_for(op, case, device)):
         given = arguments.for_case(op, case, samples, device)
         result = arguments.run(op, given)
-        expected = [idle if skipped else expectations.expect_step(OPS[op], s) for s in samples]
+        expected = [idle if skipped else expectations.expect_step(ENTRIES[op], s) for s in samples]
         for sample in samples:
             if "steps" in given and not (skipped or halfway):
                 sample.expect_counted()
             sample.expect_rest_unchanged()
-        if rule and rule.measure_op:
+        if rule and rule.two_passes:
             values = torch.tensor(expected, dtype=torch.float64)
             dtype = arguments.norm_dtype(samples) if halfway else torch.float32
             _expect_result(result, values.reshape(-1, 2) if halfway else values, dtype, samples)
@@ -111,7 +112,7 @@ def _last(spoil: Callable[[torch.Tensor], torch.Tensor]) -> Callable[[Any], Any]
 
 
 def faults_of(op: str, device: torch.device) -> dict[str, Fault]:
-    rule = OPS[op].rule
+    rule = ENTRIES[op].rule
     written = f"{rule.states[-1]}s" if rule and rule.states else "params"
     faults: dict[str, Fault] = {
         "a tensor that is too short": (written, _last(lambda x: x[:-1])),
@@ -136,10 +137,8 @@ def faults_of(op: str, device: torch.device) -> dict[str, Fault]:
     return faults
 
 
-def _check_refusal(
-    op: str, name: str, spoil: Callable[[Any], Any], device: torch.device, encoded: bool
-) -> None:
-    case = Case(shapes=[(33,)] * 3, encoded=encoded)
+def _check_refusal(op: str, name: str, spoil: Callable[[Any], Any], device: torch.device) -> None:
+    case = Case(shapes=[(33,)] * 3)
     samples = _calls(op, samples_for(op, case, device))[0]
     given = arguments.for_case(op, case, samples, device)
     given[name] = spoil(given[name])
@@ -157,31 +156,29 @@ def _opcheck(op: str, case: Case, device: torch.device) -> None:
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
     """Those that need no dtype outside `dtypes`."""
-    if op != LIST_STEP:
-        yield from checks_of(op, device, dtypes, encoded=False)
+    if op != "fused_step_":
+        yield from checks_of(op, device, dtypes)
         return
-    for meant in LIST_OPS:
-        for check in checks_of(meant, device, dtypes, encoded=True):
-            yield check._replace(op=op, name=f"as {meant}: {check.name}")
+    for form in FORMS:
+        for check in checks_of(form, device, dtypes):
+            yield check._replace(op=op, name=f"{form}: {check.name}")
 
 
-def checks_of(
-    op: str, device: torch.device, dtypes: set[torch.dtype], encoded: bool
-) -> Iterator[Check]:
-    """With `encoded`, it is `_list_step_` that does the op's work."""
+def checks_of(op: str, device: torch.device, dtypes: set[torch.dtype]) -> Iterator[Check]:
+    """`op` may be one of FORMS."""
     check = {"grad_norm": _check_norm, "adam_rollback": _check_rollback}.get(op, _check_step)
-    for topic, name, case in encoded_cases() if encoded else all_cases(OPS[op].rule):
+    cases = [*all_cases(ENTRIES[op].rule)]
+    if is_a_form := op in FORMS:
+        cases += [(topic, f"encoded: {name}", case) for topic, name, case in encoded_cases()]
+    for topic, name, case in cases:
         if applies(op, case) and case.all_dtypes() <= dtypes:
+            case = dataclasses.replace(case, rounds_float16=is_a_form)
             yield Check(op, topic, name, partial(check, op, case, device))
-    carriers = {meaning: name for name, meaning in OPS[op].meanings.items()}
+    carriers = {meaning: name for name, meaning in ENTRIES[op].meanings.items()}
     for name, (meaning, spoil) in faults_of(op, device).items():
         if carrier := carriers.get(meaning):
-            yield Check(
-                op, "errors", name, partial(_check_refusal, op, carrier, spoil, device, encoded)
-            )
-    richest = ENCODED if encoded else EVERYTHING
-    richest = (
-        richest if applies(op, richest) and torch.bfloat16 in dtypes else Case(encoded=encoded)
-    )
+            yield Check(op, "errors", name, partial(_check_refusal, op, carrier, spoil, device))
+    richest = ENCODED if is_a_form else EVERYTHING
+    richest = richest if applies(op, richest) and torch.bfloat16 in dtypes else Case()
     case = dataclasses.replace(richest, shapes=[(5, 7), (3,)])
     yield Check(op, "opcheck", "torch.library.opcheck", partial(_opcheck, op, case, device))

@@ -1,13 +1,14 @@
 """The tensors of one parameter in a case, and how closely a result must match the reference."""
 
 import math
+from collections.abc import Callable
 
 import torch
 from torch import Tensor
 
 from .._checks import NARROW_DTYPES
+from .._codecs import random_bits
 from .._declarations import Kernel
-from .._state import random_bits
 from . import formats, reference
 from .cases import Case
 from .check import expect_between, expect_equal
@@ -27,7 +28,8 @@ class Sample:
         """`step` is the one being taken."""
         self.case, self.index, self.step, self.device = case, index, step, device
         self.state_names = rule.states if rule else ()
-        self._is_fine = rule is not None and rule.fine_codes
+        self._is_fine = rule is not None and "fine_codes" in rule.codecs
+        self._coded = [name for name in self.state_names if rule and case.is_code(rule, name)]
         self._decode = formats.decode_fine if self._is_fine else formats.decode
         self.dtypes = dtypes = case.dtypes[index % len(case.dtypes)]
         self.operands: dict[str, Operand] = {}
@@ -41,12 +43,14 @@ class Sample:
         for name in self.state_names:
             values = self._draw("states")
             values = values if name in reference.SIGNED_STATES else values.abs()
-            if case.spike:
+            if case.spike and name in self._coded:
                 values.view(-1)[:1] = 2.0**17 if name in reference.SIGNED_STATES else 2.0**34
-            if case.codes:
+            if name in self._coded:
                 values, scales = self._nearest_codes(name, values)
                 self.put(f"{name} scales", scales)
-            self.put(name, values if case.codes else values.to(dtypes.state), case.state_layout)
+            self.put(
+                name, values if name in self._coded else values.to(dtypes.state), case.state_layout
+            )
         self.statistic_names = self._put_statistics() if rule and rule.factored else []
         self.put("step", torch.tensor(step - 1.0))
         if case.masters and dtypes.param in NARROW_DTYPES:
@@ -74,18 +78,18 @@ class Sample:
         return exact(self.operands[role].before)
 
     def states(self) -> list[Tensor]:
-        if not self.case.codes:
-            return [self.before(name) for name in self.state_names]
-        return [
-            self._decode(self.operands[name].before, self.operands[f"{name} scales"].before)
-            for name in self.state_names
-        ]
+        return self._states(lambda role: self.operands[role].before)
 
     def states_now(self) -> list[Tensor]:
-        states = [self._result(name) for name in self.state_names]
-        if not self.case.codes:
-            return [*map(exact, states)]
-        return [*map(self._decode, states, (self._result(f"{n} scales") for n in self.state_names))]
+        return self._states(self._result)
+
+    def _states(self, stored: Callable[[str], Tensor]) -> list[Tensor]:
+        return [
+            self._decode(stored(name), stored(f"{name} scales"))
+            if name in self._coded
+            else exact(stored(name))
+            for name in self.state_names
+        ]
 
     def weight(self) -> Tensor:
         """What the rule moves: the master, except where the parameter has been overwritten."""
@@ -190,7 +194,7 @@ class Sample:
 
     def _bits(self) -> Tensor:
         ordered = self.operands["param"].before
-        if self.statistic_names or (self.case.codes and self.state_names):
+        if self.statistic_names or self._coded:
             ordered = ordered.contiguous()
         return random_bits.draw(ordered, self.rounding_key, torch.tensor(self.step))
 

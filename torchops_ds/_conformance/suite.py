@@ -4,7 +4,7 @@ import torch
 
 from .._checks import FLOAT_DTYPES
 from .._declarations import COMPUTING_OPS
-from . import muon_checks, optimizer_checks, swap_checks
+from . import conversion_checks, muon_checks, optimizer_checks, swap_checks
 from .check import Check
 
 OPS = [*COMPUTING_OPS, *muon_checks.OPS, *swap_checks.OPS]
@@ -23,5 +23,6 @@ def supported_dtypes(device: torch.device) -> set[torch.dtype]:
 
 
 def checks(op: str, device: torch.device, dtypes: set[torch.dtype]) -> list[Check]:
-    module = next((each for each in (muon_checks, swap_checks) if op in each.OPS), optimizer_checks)
+    modules = conversion_checks, muon_checks, swap_checks
+    module = next((each for each in modules if op in each.OPS), optimizer_checks)
     return list(module.checks(op, device, dtypes))

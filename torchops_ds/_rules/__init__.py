@@ -1,5 +1,4 @@
-"""The update rules. A `Rule` declares its buffers, its hyperparameters and its stages.
+"""The update rules. A `Rule` declares its states, its hyperparameters, and how it takes a step.
 
-`rule_sets.py` says which rules each optimizer class has. `kernels.py` makes a rule of a C++ kernel,
-and `lamb.py` and `muon/` are rules of several stages.
+`rule_sets.py` says which rules each optimizer class has. `kernels.py` calls the ops for them.
 """

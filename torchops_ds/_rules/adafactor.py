@@ -1,4 +1,4 @@
-"""Adafactor. Its op does a whole step. The stages here are for tensors that are sharded."""
+"""Adafactor. Its kernel does a whole step, unless the tensors are sharded."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -7,24 +7,24 @@ import torch
 
 from .. import _shards
 from .._checks import refuse
+from .._codecs.base import Entries
+from .._codecs.random_bits import next_count
 from .._declarations import Input
-from .._state.buffers import Buffer
-from .._state.codecs.base import Entries
-from .._state.random_bits import next_count
+from .._state.specs import StateSpec
 from .._values import Group
 from ..portable import factors
-from ..portable.operands import Settings
-from .batch import Batch
-from .kernels import Step, op_stage, rule_of_kernel
-from .lamb import sum_over_shards
-from .rule import Kind, Rule, Stage
+from ..portable.scalars import Scalars
+from .bucket import Bucket
+from .lamb import squared_norms_of_all_shards
+from .rule import Results, Rule, rule_of_kernel
 from .rule_sets import RuleSet
+from .step import Half, Step
 
 _OF_A_MATRIX = (
-    Buffer("row_var", shape=lambda shape: (*shape[:-1], 1)),
-    Buffer("col_var", shape=lambda shape: (*shape[:-2], 1, *shape[-1:])),
+    StateSpec("row_var", shape=lambda shape: (*shape[:-1], 1)),
+    StateSpec("col_var", shape=lambda shape: (*shape[:-2], 1, *shape[-1:])),
 )
-_OF_A_VECTOR = (Buffer("variance", shape=lambda shape: shape),)
+_OF_A_VECTOR = (StateSpec("variance", shape=lambda shape: shape),)
 
 _AS_IN_TORCH = {"scale_parameter": True, "relative_step": True, "beta1": None}
 _NOT_FOR_TORCH = "torch.optim.Adafactor cannot go on with this run"
@@ -32,52 +32,45 @@ _NOT_FOR_TORCH = "torch.optim.Adafactor cannot go on with this run"
 values a checkpoint has this as a third item of `eps`, on which its step fails."""
 
 
-def _keys_of_statistics(batch: Batch) -> list[str]:
-    return [each.name for each in (*_OF_A_MATRIX, *_OF_A_VECTOR) if each.name in batch.arrays]
-
-
-def _places_of_shard(param: torch.Tensor, device: torch.device) -> list[tuple[torch.Tensor, ...]]:
-    """For each statistic, the index of the part that belongs to this rank's shard."""
-    indices = [each.to(device) for each in _shards.indices_of_shard(param)]
-    if param.dim() < 2:
-        return [(*indices,)]
-    summed = indices[0].new_zeros([1] * param.dim())
-    return [(*indices[:-1], summed), (*indices[:-2], summed, indices[-1])]
-
-
-def _make_factors(step: Step, batches: list[Batch]) -> None:
+def _with_factors(step: Step, buckets: list[Bucket]) -> list[Bucket]:
     """Every rank advances the whole statistics. One all-reduce serves all tensors.
 
-    The later stages find the shards' factors in place of the statistics.
+    In the result, each shard has its factors in place of the statistics.
     """
-    members = []
-    for batch in batches:
-        for i, (param, grad) in enumerate(zip(batch.whole_params, batch.grads, strict=True)):
-            statistics = [batch.arrays[key][i] for key in _keys_of_statistics(batch)]
+    measured = []
+    for bucket in buckets:
+        for member in bucket.members:
+            dims = member.param.dim()
+            summed = [[dims - 1], [dims - 2]] if dims >= 2 else [[]]
+            statistics = member.state[: len(summed)]
             device, dtype = statistics[0].device, statistics[0].dtype
-            settings = Settings({**batch.inputs, **step.controls}, device, dtype)
-            places, sums = _places_of_shard(param, device), [*map(torch.zeros_like, statistics)]
+            scalars = Scalars({**bucket.inputs, **step.controls}, device, dtype)
+            places = [_shards.place_of_shard(member.param, each, device) for each in summed]
+            sums = [*map(torch.zeros_like, statistics)]
             for whole, place, own in zip(
-                sums, places, factors.square_sums(grad, settings), strict=True
+                sums, places, factors.square_sums(member.grad, scalars), strict=True
             ):
                 whole[place] = own.to(device)
-            members.append((batch, i, statistics, settings, places, sums))
-    sharding = batches[0].place.sharding
+            measured.append((member, scalars, places, sums))
+    sharding = buckets[0].place.sharding
     assert sharding is not None
-    sharding.sum_each_over_shards_([each for *_, sums in members for each in sums])
-    for batch, i, statistics, settings, places, sums in members:
-        count = next_count(batch.steps[i].reshape(())).to(statistics[0].dtype)
-        made = factors.advance(statistics, sums, count, settings)
-        for key, whole, place in zip(_keys_of_statistics(batch), made, places, strict=True):
-            batch.arrays[key][i] = whole[place]
+    sharding.sum_each_over_shards_([each for *_, sums in measured for each in sums])
+    changed = {}
+    for member, scalars, places, sums in measured:
+        count = next_count(member.step.reshape(())).to(sums[0].dtype)
+        made = factors.advance(member.state[: len(sums)], sums, count, scalars)
+        shards = [whole[place] for whole, place in zip(made, places, strict=True)]
+        changed[member.number] = member._replace(state=[*shards, *member.state[len(shards) :]])
+    return [each._replace(members=[changed[x.number] for x in each.members]) for each in buckets]
 
 
-def _share_the_norms(step: Step, batches: list[Batch]) -> None:
-    """The op divides by its shard's size, so it gets that shard's share of each sum."""
-    sum_over_shards(step, batches)
-    for batch in batches:
-        for sums, shard, whole in zip(batch.passed, batch.params, batch.whole_params, strict=True):
-            sums.mul_(shard.numel() / max(whole.numel(), 1))
+def _update_shards(step: Step, buckets: list[Bucket]) -> Results:
+    buckets = _with_factors(step, buckets)
+    norms = squared_norms_of_all_shards(step, buckets)
+    # The kernel divides by its shard's size, so it gets that shard's share of each sum.
+    for member in (member for bucket in buckets for member in bucket.members):
+        norms[member.number].mul_(member.weight.numel() / max(member.param.numel(), 1))
+    return step.run_kernel(buckets, Half(norms))
 
 
 class _MayBeNone(Input):
@@ -97,18 +90,13 @@ def _as_the_class_keeps_it(declared: Input) -> Input:
     return _MayBeNone(*declared) if declared.name in ("beta1", "eps1") else declared
 
 
-def _rule(kernel: str, statistics: tuple[Buffer, ...]) -> Rule:
+def _rule(kernel: str, statistics: tuple[StateSpec, ...]) -> Rule:
     rule = rule_of_kernel(kernel)
     return rule._replace(
         name=f"{kernel} with {statistics[0].name}",
-        buffers=(*statistics, *rule.buffers),
+        states=(*statistics, *rule.states),
         inputs=tuple(map(_as_the_class_keeps_it, rule.inputs)),
-        stages=(
-            Stage(Kind.REDUCE, _make_factors),
-            op_stage(Kind.REDUCE, rule.kernel.measure_op),
-            Stage(Kind.REDUCE, _share_the_norms),
-            op_stage(Kind.REDUCE, rule.kernel.finish_op),
-        ),
+        update_shards=_update_shards,
         shards_are_traceable=False,
     )
 
@@ -119,9 +107,6 @@ class AdafactorRules(RuleSet):
         for kernel in ("adafactor", "adafactor_momentum")
         for statistics in (_OF_A_MATRIX, _OF_A_VECTOR)
     )
-
-    def rule_of_group(self, group: Group) -> None:
-        return None
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         is_vector = isinstance(param, torch.nn.UninitializedParameter) or param.dim() < 2
@@ -153,7 +138,7 @@ class AdafactorRules(RuleSet):
             state["col_var"] = state.pop("exp_avg_sq_col").unsqueeze(-2)
         return state
 
-    def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
+    def states_to_load(self, saved: Entries) -> tuple[StateSpec, ...]:
         return _OF_A_VECTOR if "variance" in saved else _OF_A_MATRIX
 
 

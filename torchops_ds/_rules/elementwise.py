@@ -1,6 +1,5 @@
 """Runs a user's `update` on pieces of each tensor, between the codecs of its weight and state."""
 
-import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -9,14 +8,16 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
-from .._checks import NARROW_DTYPES, dtype_text, refuse, shape_text
-from .._state import random_bits
+from .._checks import dtype_text, refuse, shape_text
+from .._codecs import random_bits
 from .._torch.compiler import compile_with_dynamic_rows
+from .._torch.dispatcher import is_traced
 from ..portable.fusion import GPUS
-from ..portable.operands import Operands, Settings
-from ..portable.pieces import has_rows, pieces
-from .batch import Batch, Controls
-from .kernels import Step
+from ..portable.scalars import Scalars
+from ..portable.values import ROW, Values
+from .bucket import Bucket
+from .rule import Results
+from .step import Step
 
 # Each eager op makes a temporary, which should stay in a CPU's cache.
 _PIECE_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
@@ -71,97 +72,67 @@ def keywords_of(inputs: Mapping[str, Any], convert: Callable[[Tensor], Tensor]) 
     return keywords
 
 
-def run_stage(update: Update, labels: Sequence[str], step: Step, batches: list[Batch]) -> None:
-    for batch in batches:
-        for codec in batch.codecs.values():
-            for array in codec.arrays:  # no op has looked at them
-                for param, tensor in zip(batch.params, batch.arrays[array.key], strict=True):
-                    shape, name = array.shape_beside(param.shape), f"the state {array.key!r}"
-                    if tensor.shape != shape:
-                        expected = f"shape {shape_text(shape)}"
-                        refuse(update.owner, name, expected, shape_text(tensor.shape))
-                    if tensor.is_floating_point() != array.dtype.is_floating_point:
-                        refuse(update.owner, name, *map(dtype_text, (array.dtype, tensor.dtype)))
-    for batch in batches:  # a DTensor's version is not its shard's
-        torch.autograd.graph.increment_version(batch.whole_params)
-    with contextlib.ExitStack() as stack:
-
-        @functools.cache
-        def has_begun() -> None:
-            stack.enter_context(step.marking_on_failure(batches))
-
-        step.run(functools.partial(_step_batch, update, labels, has_begun), batches)
-
-
-def _step_batch(
-    update: Update,
-    labels: Sequence[str],
-    has_begun: Callable[[], None],
-    controls: Controls,
-    batch: Batch,
-) -> None:
+def update_buckets(update: Update, step: Step, buckets: list[Bucket]) -> Results:
     """If `update` raises once a piece has been stored, the step is half done."""
-    device = batch.params[0].device
-    is_wide = device.type == "cpu" or any(p.dtype == torch.float64 for p in batch.params)
+    stored: list[bool] = []
+    function = functools.partial(_update_bucket, update, step, stored)
+    if is_traced():
+        return step.run(function, buckets)
+    # A DTensor's version is not its shard's.
+    torch.autograd.graph.increment_version([x.param for each in buckets for x in each.members])
+    try:
+        return step.run(function, buckets)
+    except BaseException:
+        with step.marking_on_failure(buckets if stored else []):
+            raise
+
+
+def _update_bucket(update: Update, step: Step, stored: list[bool], bucket: Bucket) -> None:
+    device, traced = bucket.members[0].weight.device, is_traced()
+    is_wide = device.type == "cpu" or any([x.weight.dtype == torch.float64 for x in bucket.members])
     dtype = torch.float64 if is_wide else torch.float32
 
     def scalar(value: Any) -> Tensor:
         """Without waiting for the device, and in one form, so that one graph serves all steps."""
-        if isinstance(value, Tensor) and value.device == device:
-            return value.detach().reshape(()).to(dtype)
+        if isinstance(value, Tensor) and (traced or value.device == device):
+            return value.detach().reshape(()).to(device, dtype)
         return torch.full((), float(value), dtype=dtype, device=device)
 
-    settings = Settings({**batch.inputs, **controls}, device, dtype)
-    if settings.skip is True:
+    scalars = Scalars({**bucket.inputs, **step.controls}, device, dtype, traced)
+    if scalars.skip is True:
         return
-    settings.grad_shrink, settings.grad_factor = map(
-        scalar, (settings.grad_shrink, settings.grad_factor)
-    )
-    inputs = {label: batch.inputs[label] for label in labels}
-    keywords = keywords_of({**inputs, "lr": scalar(settings.lr)}, scalar)
-    fuses = batch.fuses and device.type in _FUSING_DEVICES
-    for i, count in enumerate(batch.steps):
-        taken = random_bits.next_count(count.reshape(()))
+    scalars.grad_shrink = scalar(scalars.grad_shrink)
+    scalars.grad_factor = scalar(scalars.grad_factor)
+    inputs = {each.name: bucket.inputs[each.name] for each in bucket.rule.inputs}
+    keywords = keywords_of({**inputs, "lr": scalar(scalars.lr)}, scalar)
+    fuses = step.fuses and device.type in _FUSING_DEVICES
+    most = _LARGE_PIECE if fuses or device.type != "cpu" else _PIECE_ON_A_CPU
+    for member in bucket.members:
+        count = member.step.reshape(())
+        taken = random_bits.next_count(count)
         arguments = {"step": scalar(taken), **keywords}
-        key = batch.rounding_keys[i] if batch.rounding_keys else None
-        stream = None if key is None else random_bits.stream(key, taken)
-        most = _LARGE_PIECE if fuses or device.type != "cpu" else _PIECE_ON_A_CPU
-        for piece in pieces(_operands(batch, i, settings, stream), most, in_rows=fuses):
-            if fuses and has_rows(piece):
-                first = torch.full((), piece.first, device=device)
-                piece = replace(piece, first=first, whole=None)
-                _compiled_step()(piece.tensors(), update, piece, arguments)
-            elif piece.param.numel():
+        key = member.rounding_key if step.keys is None else step.keys[member.number]
+        start = random_bits.start_of(key, taken) if member.format.draws else None
+        if member.weight.dim() == 0:  # the float64 hyperparameters would promote it
+            member = member.cut(lambda tensor: tensor.view(1))
+        most = max(member.weight.numel(), 1) if traced else most  # a compiler needs no pieces
+        for piece in Values(member, scalars, start).pieces(most, in_rows=fuses):
+            operands = piece.operands
+            if fuses and operands.weight.shape[1:] == (ROW,) and piece.has_a_compiled_shape():
+                position: Any = torch.full((), operands.position, device=device)
+                weight, grad = operands.weight.detach(), operands.grad.detach()
+                operands = operands._replace(weight=weight, grad=grad, position=position)
+                piece = replace(piece, operands=operands, whole=None)
+                _compiled_step()([weight, grad, *operands.state], update, piece, arguments)
+            elif operands.weight.numel():
                 _step_piece(update, piece, arguments)
             else:
                 continue
-            has_begun()
-        count.copy_(settings.unless_skipped(taken, count.reshape(())).view(count.shape))
+            stored[:] = [True]
+        member.step.copy_(scalars.unless_skipped(taken, count).view(member.step.shape))
 
 
-def _operands(
-    batch: Batch, i: int, settings: Settings, stream: random_bits.Stream | None
-) -> Operands:
-    codecs = list(batch.codecs.values())
-    stored = [batch.arrays[codec.key][i] for codec in codecs]
-    scales = [batch.arrays[each.arrays[1].key][i] if each.block > 1 else None for each in codecs]
-    low_bits = [each for each in (batch.low_bits or [])[i : i + 1] if each is not None]
-    tensors = [batch.params[i].detach(), batch.grads[i].detach(), *stored, *low_bits]
-    if tensors[0].dim() == 0:  # the float64 hyperparameters would promote it
-        tensors = [each.view(1) for each in tensors]
-    param, grad, *arrays = tensors
-    return Operands(
-        *(settings, param, grad, arrays[: len(stored)]),
-        master=arrays[-1] if low_bits else None,
-        copy=None,
-        stochastic=tuple(NARROW_DTYPES) if batch.stochastic else (),
-        codecs=codecs,
-        scales=scales if batch.block > 1 else [],
-        stream=stream,
-    )
-
-
-def _step_piece(update: Update, piece: Operands, keywords: Mapping[str, Any]) -> None:
+def _step_piece(update: Update, piece: Values, keywords: Mapping[str, Any]) -> None:
     weight, *states = update(piece.weight(), piece.grad(), piece.states(), keywords)
     piece.store_states(*states)
     piece.store_weight(weight)

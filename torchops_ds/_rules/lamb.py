@@ -2,26 +2,26 @@
 
 import torch
 
-from .batch import Batch
-from .kernels import Step, op_stage, rule_of_kernel
-from .rule import Kind, Stage
+from .bucket import Bucket
+from .rule import Results, rule_of_kernel
+from .step import Half, Step
 
 
-def sum_over_shards(step: Step, batches: list[Batch]) -> None:
-    """One all-reduce serves all tensors of all groups."""
-    sharding, local = batches[0].place.sharding, [batch.passed for batch in batches]
+def squared_norms_of_all_shards(step: Step, buckets: list[Bucket]) -> dict[int, torch.Tensor]:
+    """Take the kernel's first pass. One all-reduce then serves all tensors of all groups."""
+    sharding = buckets[0].place.sharding
+    local = [sums for sums in step.run_kernel(buckets, Half()) if sums is not None]
     assert sharding is not None
     totals = sharding.sum_over_shards(torch.cat(local)).split([len(each) for each in local])
-    for batch, total in zip(batches, totals, strict=True):
-        batch.passed = total.to(batch.passed.dtype)
+    return {
+        member.number: row
+        for bucket, own, total in zip(buckets, local, totals, strict=True)
+        for member, row in zip(bucket.members, total.to(own.dtype).unbind(), strict=True)
+    }
 
 
-_ONE_OP = rule_of_kernel("lamb")
-LAMB = _ONE_OP._replace(
-    stages=(
-        op_stage(Kind.REDUCE, _ONE_OP.kernel.measure_op),  # the moments, and the squared norms
-        Stage(Kind.REDUCE, sum_over_shards),
-        op_stage(Kind.ELEMENTWISE, _ONE_OP.kernel.finish_op),  # the weights, and the trust ratios
-    ),
-    reports=True,
-)
+def _update_shards(step: Step, buckets: list[Bucket]) -> Results:
+    return step.run_kernel(buckets, Half(squared_norms_of_all_shards(step, buckets)))
+
+
+LAMB = rule_of_kernel("lamb")._replace(update_shards=_update_shards, reports=True)

@@ -6,17 +6,18 @@ from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
+from torch.nn.parameter import is_lazy
 
 from .._checks import ANY, BOUND, check_number, number_text, refuse, switch
 from .._state import precision, seeds
-from .._state.entries import Member
+from .._state.entries import StateRequest
 from .._torch.tensors import is_flattened_by_fsdp1
 from .._values import Group, plain
 from .rule_sets import RuleSet
 
 BUFFER_BYTES = 128 << 20
 
-OF_THE_WHOLE_OPTIMIZER = (
+OPTIMIZER_LEVEL = (
     "cpu_offload",
     "swap_dir",
     "buffer_bytes",
@@ -36,11 +37,11 @@ def first_numbers(groups: Sequence[Group]) -> list[int]:
     return [0, *itertools.accumulate([len(group["params"]) for group in groups])]
 
 
-def member_of(rules: RuleSet, group: Group, index: int, first_number: int) -> Member:
+def request_for(rules: RuleSet, group: Group, index: int, first_number: int) -> StateRequest:
     param = group["params"][index]
-    stream = seeds.stream_of(group["rounding_seed"], index, first_number + index)
-    return Member(
-        param, group, rules.rule_for(group, param).buffers, stream, rules.first_value(group)
+    sequence = seeds.sequence_of(group["rounding_seed"], index, first_number + index)
+    return StateRequest(
+        param, group, rules.rule_for(group, param).states, sequence, rules.first_value(group)
     )
 
 
@@ -79,23 +80,13 @@ def check_hyperparameters(owner: str, rules: RuleSet, group: Group, ranges: bool
                 refuse(owner, declared.label, expected, number_text(value))
 
 
-def guard_hyperparameters(owner: str, rules: RuleSet, group: Group) -> None:
-    """The check for Dynamo, which turns the comparisons into guards, and keeps no value."""
-    for declared in rules.inputs:
-        value, valid = declared.read(group), declared.valid
-        if declared.kind == "scalar" and isinstance(value, (int, float)):  # noqa: SIM102
-            # It takes `value < inf` for granted.
-            if not valid.low <= value <= min(valid.high, 1e300):
-                refuse(owner, declared.label, valid.text, value)
-
-
 def _comparable(value: Any) -> Any:
     return os.fsdecode(value) if isinstance(value, bytes | os.PathLike) else value
 
 
-def take_out_those_of_the_whole(owner: str, group: Group, given: Mapping[str, Any]) -> None:
+def pop_optimizer_level_options(owner: str, group: Group, given: Mapping[str, Any]) -> None:
     """A group may only repeat what the constructor was `given`, as a sharding wrapper's do."""
-    found = [name for name in OF_THE_WHOLE_OPTIMIZER if name in group]
+    found = [name for name in OPTIMIZER_LEVEL if name in group]
     for name in found:
         if name not in given or _comparable(group[name]) != _comparable(given[name]):
             expected = "an argument of the constructor, as it holds for all groups"
@@ -137,3 +128,18 @@ def check_param(owner: str, rules: RuleSet, group: Group, index: int, param: tor
     if needs_whole and is_flattened_by_fsdp1(param):
         expected = "a whole tensor or a DTensor, for its norm or shape (use fully_shard)"
         refuse(owner, name, expected, "a parameter of FullyShardedDataParallel")
+
+
+def expect_no_partitions(owner: str, rules: RuleSet, groups: Sequence[Group], clips: bool) -> None:
+    """DeepSpeed's ZeRO replaces each group's matrices by one flat tensor of this rank's share."""
+    if any(len(group["params"]) > 1 for group in groups):
+        return
+    params = [param for group in groups for param in group["params"]]
+    if params and all(not is_lazy(param) and param.dim() == 1 for param in params):
+        got = "flat tensors, as DeepSpeed's ZeRO makes"
+        if rules.needs_whole_tensors:
+            expected = "the matrices that it was built with (to shard them, use fully_shard)"
+            refuse(owner, "param_groups", expected, got)
+        if clips:
+            expected = "the parameters that it was built with (let DeepSpeed clip instead)"
+            refuse(owner, "param_groups", expected, f"max_grad_norm and {got}")

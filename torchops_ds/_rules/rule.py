@@ -1,44 +1,45 @@
 """What a rule declares."""
 
-import enum
-from collections.abc import Callable, Iterator
-from typing import Any, NamedTuple
+from collections.abc import Callable
+from typing import TYPE_CHECKING, NamedTuple
 
-from .._declarations import Input, Kernel
-from .._state.buffers import Buffer
+from torch import Tensor
 
+from .._declarations import KERNELS, Input, Kernel
+from .._state.specs import StateSpec, specs_of
 
-class Kind(enum.Enum):
-    """How much of a tensor a stage must see at once."""
+if TYPE_CHECKING:
+    from .bucket import Bucket
+    from .step import Step
 
-    ELEMENTWISE = "each element alone, so a store may cut the tensor into parts"
-    REDUCE = "sums over all of a shard, so a store must not cut it"
-    MATRIX = "whole matrices, on the parameters' device"
-
-
-class Stage(NamedTuple):
-    kind: Kind
-    run: Callable[[Any, list[Any]], None]
-    """Takes a kernels.Step and some Batches. It leaves its result in each batch's `passed`."""
+Results = list[Tensor | None]
+"""For each bucket, a tensor with a row for each of its parameters, if a kernel returns one."""
+Update = Callable[["Step", "list[Bucket]"], Results]
+"""Steps all buckets that have one rule and one place."""
 
 
 class Rule(NamedTuple):
     name: str
-    buffers: tuple[Buffer, ...]
+    states: tuple[StateSpec, ...]
+    """Any statistics of a factored kernel come first."""
     inputs: tuple[Input, ...]
     """Its hyperparameters, and where a group keeps them."""
-    stages: tuple[Stage, ...]
     kernel: Kernel
-    """The one whose checks its tensors must pass before the first stage."""
-    op: str | None
-    """One op that does all the stages, for tensors that it can see whole."""
+    """The one whose checks its tensors must pass before the step begins."""
+    update: Update | None = None
+    """None stands for one call of the kernel."""
+    update_shards: Update | None = None
+    """Takes its place for DTensors."""
     reports: bool = False
-    """Whether the last stage leaves a number for each parameter."""
-    rounds: Callable[[list[Any]], Iterator[list[Any]]] | None = None
-    """Cuts batches into smaller ones that take all stages in turn, to bound a workspace."""
-
+    """Whether its results are kept, as a number for each parameter."""
+    has_matrices: bool = False
+    """Whether it multiplies whole matrices, which it does on the parameters' device."""
+    is_traceable: bool = True
+    """Whether a graph of the optimizer's step may hold its ops."""
     shards_are_traceable: bool = True
-    """Whether a graph can hold its stages for DTensors."""
 
-    def has(self, kind: Kind) -> bool:
-        return any([stage.kind is kind for stage in self.stages])
+
+def rule_of_kernel(name: str) -> Rule:
+    """The rule that is one call of a kernel in csrc/ops/rules."""
+    kernel = KERNELS[name]
+    return Rule(name, specs_of(kernel), kernel.inputs, kernel)

@@ -3,45 +3,49 @@
 import torch
 
 from .._checks import BOUND, NON_NEGATIVE, check_number, refuse, switch
-from .._state.buffers import Buffer
-from .._state.codecs.base import Entries
+from .._codecs.base import Entries
+from .._declarations import Kernel
+from .._state.specs import StateSpec
 from .._values import Group
-from .kernels import rule_of_kernel
 from .lamb import LAMB
-from .rule import Kind, Rule
+from .rule import Rule, rule_of_kernel
+
+_ANY_PARAM = torch.empty(0, device="meta")
 
 
 class RuleSet:
     """All that a step and a checkpoint know of an optimizer class. Each optimizer has its own."""
 
     rules: tuple[Rule, ...]
-    counts_from_first_buffer = False
-    """True where torch's class keeps no step count. Ours then starts with the rule's buffers."""
+    format_options: tuple[str, ...] = ()
+    """Any options, beside those of precision, that decide how a kernel's states are stored."""
+    counts_from_first_state = False
+    """True where torch's class keeps no step count. Ours then starts with the rule's states."""
 
     def __init__(self) -> None:
         self.inputs = tuple(dict.fromkeys(each for rule in self.rules for each in rule.inputs))
-        by_name = {buffer.name: buffer for rule in self.rules for buffer in rule.buffers}
-        self.buffers = tuple(by_name.values())
+        by_name = {spec.name: spec for rule in self.rules for spec in rule.states}
+        self.states = tuple(by_name.values())
         self.reports = any(rule.reports for rule in self.rules)
-        self.has_matrices = any(rule.has(Kind.MATRIX) for rule in self.rules)
-        self.needs_whole_tensors = self.has_matrices or any(r.has(Kind.REDUCE) for r in self.rules)
-
-    def rule_of_group(self, group: Group) -> Rule | None:
-        """None if it depends on the parameter."""
-        return self.rules[0]
+        self.has_matrices = any(rule.has_matrices for rule in self.rules)
+        self.needs_whole_tensors = self.has_matrices or any(r.kernel.two_passes for r in self.rules)
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
-        rule = self.rule_of_group(group)
-        assert rule is not None
-        return rule
+        return self.rules[0]
 
-    def buffers_for(self, group: Group, param: torch.Tensor) -> list[Buffer]:
+    def kernel_for(self, group: Group) -> Kernel | None:
+        """The one that takes the whole step of each parameter of the group, if there is one."""
+        rule = self.rule_for(group, _ANY_PARAM)
+        has_stages = rule.update is not None or rule.kernel.factored or self.has_matrices
+        return None if has_stages else rule.kernel
+
+    def states_for(self, group: Group, param: torch.Tensor) -> list[StateSpec]:
         """Those of all rules. Where two have one name, it is that of the parameter's own rule."""
-        own = {buffer.name: buffer for buffer in self.rule_for(group, param).buffers}
-        return [own.get(buffer.name, buffer) for buffer in self.buffers]
+        own = {spec.name: spec for spec in self.rule_for(group, param).states}
+        return [own.get(spec.name, spec) for spec in self.states]
 
     def first_value(self, group: Group) -> float:
-        """The value of every element of a new buffer."""
+        """The value of every element of a new state."""
         return 0.0
 
     def check(self, owner: str, group: Group) -> None:
@@ -62,15 +66,15 @@ class RuleSet:
         """The same for a parameter's state."""
         return saved
 
-    def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
+    def states_to_load(self, saved: Entries) -> tuple[StateSpec, ...]:
         """Those that a checkpoint's state must have."""
-        return self.rules[0].buffers
+        return self.rules[0].states
 
 
 class AdamRules(RuleSet):
     rules: tuple[Rule, ...] = rule_of_kernel("adam"), rule_of_kernel("amsgrad")
 
-    def rule_of_group(self, group: Group) -> Rule:
+    def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         return self.rules[1] if group["amsgrad"] else self.rules[0]
 
     def check(self, owner: str, group: Group) -> None:
@@ -83,15 +87,13 @@ class AdamWRules(AdamRules):
 
 
 def _in_float32(rule: Rule) -> Rule:
-    buffers = (Buffer(each.name, each.never_negative, is_wide=True) for each in rule.buffers)
-    return rule._replace(name=f"{rule.name} in float32", buffers=tuple(buffers))
+    specs = (StateSpec(each.name, each.never_negative, is_wide=True) for each in rule.states)
+    return rule._replace(name=f"{rule.name} in float32", states=tuple(specs))
 
 
 class AdamW8bitRules(AdamWRules):
     rules = (*AdamRules.rules, *map(_in_float32, AdamRules.rules))
-
-    def rule_of_group(self, group: Group) -> None:  # type: ignore[override]
-        return None
+    format_options = ("min_8bit_size",)
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         is_lazy = isinstance(param, torch.nn.UninitializedParameter)
@@ -117,9 +119,9 @@ class LambRules(RuleSet):
 
 class SgdRules(RuleSet):
     rules = rule_of_kernel("plain_sgd"), rule_of_kernel("sgd")
-    counts_from_first_buffer = True
+    counts_from_first_state = True
 
-    def rule_of_group(self, group: Group) -> Rule:
+    def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         has_momentum = isinstance(group["momentum"], torch.Tensor) or group["momentum"] != 0
         return self.rules[1] if has_momentum else self.rules[0]
 

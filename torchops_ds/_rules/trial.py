@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from .._checks import refuse
-from .._state.buffers import Buffer
+from .._state.specs import StateSpec
 from .._torch.dispatcher import DispatchMode, op_name, tensors_in, written_arguments
 from .._torch.tensors import storage_id
 from .elementwise import Update
@@ -26,13 +26,13 @@ def _are_close(a: Tensor, b: Tensor) -> bool:
     return torch.allclose(a, b, rtol=1e-4, atol=1e-6, equal_nan=True)
 
 
-def _values(buffers: Sequence[Buffer]) -> Tensor:
+def _values(specs: Sequence[StateSpec]) -> Tensor:
     """A row each for the weight, the gradient and the states."""
     generator = torch.Generator().manual_seed(0)
-    values = torch.randn(2 + len(buffers), 256, generator=generator, device="cpu").float()
+    values = torch.randn(2 + len(specs), 256, generator=generator, device="cpu").float()
     values *= torch.logspace(-1, 1, 256, device="cpu")
-    for row, buffer in zip(values[2:], buffers, strict=True):
-        row.copy_(row.abs() if buffer.never_negative else row)
+    for row, spec in zip(values[2:], specs, strict=True):
+        row.copy_(row.abs() if spec.never_negative else row)
     return values
 
 
@@ -85,10 +85,10 @@ def _expect_no_reduction(update: Update, values: Tensor, keywords: Mapping[str, 
 
 @torch.no_grad()
 def expect_elementwise(
-    update: Update, buffers: Sequence[Buffer], keywords: Mapping[str, Any]
+    update: Update, specs: Sequence[StateSpec], keywords: Mapping[str, Any]
 ) -> None:
     """Refuse an `update` whose results are malformed, or depend on how tensors are cut."""
-    values = _values(buffers)
+    values = _values(specs)
 
     def results(columns: Any, shape: tuple[int, ...] = (-1,)) -> Tensor:
         weight, grad, *states = values[:, columns].clone().unflatten(1, shape)

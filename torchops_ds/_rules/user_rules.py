@@ -8,12 +8,12 @@ import torch
 
 from .._checks import FINITE, dtype_text, is_number, refuse
 from .._declarations import KERNELS, Input
-from .._state.buffers import LOW_BITS, Buffer
+from .._state.specs import LOW_BITS, StateSpec
 from .._tensors import is_trained
 from .._values import Group, plain
 from . import trial
-from .elementwise import Update, keywords_of, run_stage
-from .rule import Kind, Rule, Stage
+from .elementwise import Update, keywords_of, update_buckets
+from .rule import Rule
 from .rule_sets import RuleSet
 
 # Its checks are those of a parameter, its gradient and its low bits.
@@ -53,16 +53,16 @@ class _UserRules(RuleSet):
         # A weight without low bits loses nothing in a state of its own dtype.
         exact = {torch.float32, torch.float64}
         exact |= set() if LOW_BITS.codec_for(group, param.dtype) else {param.dtype}
-        for buffer in (each for each in self.buffers if each.name in self._hold_weights):
-            if (dtype := buffer.codec_for(group, param.dtype).arrays[0].dtype) not in exact:
+        for spec in (each for each in self.states if each.name in self._hold_weights):
+            if (dtype := spec.codec_for(group, param.dtype).arrays[0].dtype) not in exact:
                 expected = "State(precise=True), as it holds weights, which rounding would change"
-                refuse(owner, f"states[{buffer.name!r}]", expected, f"one in {dtype_text(dtype)}")
+                refuse(owner, f"states[{spec.name!r}]", expected, f"one in {dtype_text(dtype)}")
 
     def try_out(self, group: Group) -> None:
         """Refuse an `update` that would go wrong with the group's options."""
         # At 0, where a schedule may start, these two would hide a part of the update.
         keywords = self._keywords(group, lr=0.1, weight_decay=0.1)
-        trial.expect_elementwise(self.update, self.buffers, keywords)
+        trial.expect_elementwise(self.update, self.states, keywords)
         keywords = self._keywords(group, lr=1e-12, weight_decay=0)
         self._hold_weights |= {*trial.states_that_hold_weights(self.update, keywords)}
         for param in filter(is_trained, group["params"]):
@@ -78,7 +78,7 @@ class _UserRules(RuleSet):
 def rule_set_of(
     owner: str,
     function: Callable[..., Any],
-    buffers: Sequence[Buffer],
+    specs: Sequence[StateSpec],
     hyperparameters: Mapping[str, Any],
     options: Collection[str],
 ) -> type[RuleSet]:
@@ -90,17 +90,14 @@ def rule_set_of(
     for name in hyperparameters:
         if name in (*options, "step", "grad_scale", "found_inf", "grad_norm") or "[" in name:
             refuse(owner, "hyperparameters", "names that no option or argument has", repr(name))
-    taken = {"step", *LOW_BITS.keys()}
-    for buffer in buffers:
-        if clashes := taken.intersection(buffer.keys()):
+    taken = {"step", *LOW_BITS.keys}
+    for spec in specs:
+        if clashes := taken.intersection(spec.keys):
             refuse(owner, "states", "names whose keys nothing else uses", repr(min(clashes)))
-        taken.update(buffer.keys())
+        taken.update(spec.keys)
 
-    update = Update(owner, function, tuple(buffer.name for buffer in buffers))
+    update = Update(owner, function, tuple(spec.name for spec in specs))
     declared = tuple(x for item in hyperparameters.items() for x in _inputs_for(*item))
-    unused = [x._replace(key="") for x in _KERNEL.inputs if x.name not in hyperparameters]
-    stage = Stage(
-        Kind.ELEMENTWISE, functools.partial(run_stage, update, [x.name for x in declared])
-    )
-    rule = Rule(owner, tuple(buffers), (*declared, *unused), (stage,), _KERNEL, op=None)
+    steps = functools.partial(update_buckets, update)
+    rule = Rule(owner, tuple(specs), declared, _KERNEL, steps, is_traceable=False)
     return type("UserRules", (_UserRules,), dict(rules=(rule,), update=update, declared=declared))

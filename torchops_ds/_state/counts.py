@@ -12,7 +12,6 @@ seeds stay, unless the same counts have been loaded before, beside other weights
 The host never waits to read a count on a device. There, any edit in place is taken for a setback.
 """
 
-import enum
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -29,17 +28,10 @@ from . import precision, seeds
 States = Mapping[torch.Tensor, Any]
 
 
-class Since(enum.Enum):
-    """What the optimizer itself has done to the counts since the last look."""
-
-    NOTHING = "they are as they were noted"
-    PACKED_GRAPH = "a graph may have advanced them, which leaves their versions alone"
-    OPS = "ops may have advanced them, and their versions too"
-
-
 class CountWatch:
     def __init__(self) -> None:
-        self.since = Since.NOTHING
+        self.may_have_advanced = False
+        """Whether ops may have advanced the counts, and their versions, since the last look."""
         self._marks = _C.CountMarks()
         self._state_size, self._is_needed = -1, False
         self._set_back: set[int] = set()
@@ -51,7 +43,7 @@ class CountWatch:
         if has_changed or len(states) != self._state_size:
             self._state_size = len(states)
             self._is_needed = self._is_needed or any(map(_may_draw, groups))
-        if self._is_needed and (doubtful := self._marks.renew(states, self.since is not Since.OPS)):
+        if self._is_needed and (doubtful := self._marks.renew(states, not self.may_have_advanced)):
             now = {id(p): each.get("step") for p, each in states.items() if isinstance(each, dict)}
             with unintercepted():
                 self._set_back.update(
@@ -59,11 +51,11 @@ class CountWatch:
                 )
 
     def after_step(self, groups: Sequence[Group], states: States, was_packed: bool) -> None:
-        if was_packed and self.since is Since.NOTHING:  # that leaves the versions alone
+        if was_packed and not self.may_have_advanced:  # that leaves the versions alone
             return self._marks.read_again()
-        self.since = Since.OPS
+        self.may_have_advanced = True
         self.look(groups, states)
-        self.since = Since.NOTHING
+        self.may_have_advanced = False
 
     def after_load(self, groups: Sequence[Group], counts: Sequence[float]) -> None:
         """`look` has seen the new state."""
@@ -72,7 +64,7 @@ class CountWatch:
         may_repeat = self._set_back or self._loaded is not None or loaded in earlier
         self._loaded = loaded if may_repeat else None
         earlier.setdefault(loaded, [])
-        self._set_back, self.since = set(), Since.NOTHING
+        self._set_back, self.may_have_advanced = set(), False
 
     def next_seeds(self, groups: Sequence[Group], states: States) -> list[seeds.Seed]:
         """Those for the next step. It changes no group, as one rank alone may ask."""
@@ -93,9 +85,8 @@ class CountWatch:
             self._set_back = set()
 
     def _went_back(self, new: Any, old: torch.Tensor, noted: float, noted_version: int) -> bool:
-        is_known = noted == noted and self.since is Since.NOTHING
         is_edited = not old.is_inference() and version(old) != noted_version
-        if is_edited and not is_known and self.since is not Since.OPS and not _value(old) > noted:
+        if is_edited and noted != noted and not self.may_have_advanced:
             return True
         if new is old and noted != noted:
             return False

@@ -7,29 +7,33 @@ from typing import Any, NamedTuple
 import torch
 
 from .. import _shards
+from .._codecs import Array, Codec
+from .._codecs.base import Entries, Reader, runs
+from .._operands import Format
 from .._stores.memory import Need, Store
 from .._tensors import HOST
 from .._values import Group
-from .buffers import LOW_BITS, Buffer, codecs_for
-from .codecs import Array, Codec
-from .codecs.base import Entries, Values, runs
 from .on_host import HostState
+from .specs import LOW_BITS, StateSpec, format_of
 
 State = dict[str, Any]
 
 STEP = Array("step", torch.float32, shape=lambda _: ())
 
 
-class Member(NamedTuple):
+class StateRequest(NamedTuple):
     """A parameter, and all that decides what its state is."""
 
     param: torch.Tensor
     group: Group
-    buffers: Sequence[Buffer]
-    stream: int
+    states: Sequence[StateSpec]
+    sequence: int
     """Names its random bits."""
     first_value: float = 0.0
-    """Of every element of a new buffer."""
+    """Of every element of a new state."""
+
+    def format(self) -> Format:
+        return format_of(self.states, self.group, self.param.dtype)
 
 
 class _Order(NamedTuple):
@@ -41,7 +45,7 @@ class _Order(NamedTuple):
 
     def need(self) -> Need:
         like, value = _shards.local(self.param), self.value
-        if self.array.is_small():
+        if not self.array.is_like_param():
             beside = like.shape if self.array.shape is None else self.param.shape
             like = torch.empty((), device=like.device).expand(self.array.shape_beside(beside))
         elif self.row_major:
@@ -56,32 +60,37 @@ class NewArrays:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.orders: list[_Order] = []
-        self._conversions: list[tuple[State, Codec, Values]] = []
+        self._conversions: list[tuple[State, Codec, int, Reader]] = []
 
     def add(
         self, state: State, param: torch.Tensor, array: Array, value: Any, row_major: bool = False
     ) -> None:
         self.orders.append(_Order(state, param, array, value, row_major))
 
-    def add_buffer(
-        self, state: State, member: Member, buffer: Buffer, source: Entries, in_place: bool = False
+    def add_state(
+        self,
+        state: State,
+        request: StateRequest,
+        spec: StateSpec,
+        source: Entries,
+        in_place: bool = False,
     ) -> None:
-        """Order a buffer's arrays, with what `source` has of it in any codec.
+        """Order a state's arrays, with what `source` has of it in any codec.
 
         `in_place` leaves its large array where it is, unless that must be converted.
         """
-        param, group = member.param, member.group
-        wanted, found = buffer.codec_for(group, param.dtype), buffer.found_in(source)
+        param, group = request.param, request.group
+        wanted, found = spec.codec_for(group, param.dtype), spec.found_in(source)
         contents = wanted.copies(source, param) if found and found.key == wanted.key else None
         stays = in_place and contents is not None
         if contents is None:
             values = found and wanted.converted(found, source, param)
             on_host = self._store.on_host
-            values = values or wanted.start(param, member.first_value, member.stream, on_host)
+            values = values or wanted.start(param, request.first_value, request.sequence, on_host)
             if callable(values):
-                self._conversions.append((state, wanted, values))
+                self._conversions.append((state, wanted, _shards.local(param).numel(), values))
             contents = [0 if callable(values) else values] * len(wanted.arrays)
-        row_major = is_row_major(codecs_for(member.buffers, group, param.dtype))
+        row_major = request.format().block > 1
         for array, value in zip(wanted.arrays, contents, strict=True):
             if array.is_small() or not stays:
                 self.add(state, param, array, value, row_major)
@@ -92,71 +101,68 @@ class NewArrays:
         tensors = self._store.make_small([order.need() for order in small])
         tensors += self._store.make([order.need() for order in large])
         made = {(id(o.state), o.array.key): t for o, t in zip(small + large, tensors, strict=True)}
-        for state, codec, values in self._conversions:
-            _fill(codec, [made[id(state), array.key] for array in codec.arrays], values)
+        for state, codec, numel, values in self._conversions:
+            _fill(codec, [made[id(state), array.key] for array in codec.arrays], numel, values)
         for (state, param, array, *_), tensor in zip(small + large, tensors, strict=True):
             if array is STEP:  # with a version of its own, by which CountWatch sees an edit
                 tensor = tensor.data
             # Not by assignment, which a HostState would undo for a count that goes to the device.
-            state.update(
-                {array.key: tensor if array.is_small() else _shards.spread_like(param, tensor)}
-            )
+            is_spread = array.is_like_param()
+            state.update({array.key: _shards.spread_like(param, tensor) if is_spread else tensor})
 
 
-def _fill(codec: Codec, arrays: list[torch.Tensor], values: Values) -> None:
+def _fill(codec: Codec, arrays: list[torch.Tensor], numel: int, values: Reader) -> None:
     main, *small = arrays
     flat = main.view(-1) if main.is_contiguous() else main.new_empty(main.numel())
-    for run in runs(len(flat)):
+    for run in runs(numel):
         codec.write([flat, *small], run, values(run))
     if not main.is_contiguous():
         main.copy_(flat.view(main.shape))
 
 
-def is_row_major(codecs: Iterable[Codec]) -> bool:
-    """Blocks are counted in row-major order, so all arrays beside them lie in that order."""
-    return any(codec.block > 1 for codec in codecs)
-
-
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
-    """A tensor with that layout to model arrays on. It need not have the values."""
+    """A tensor with that layout to model arrays on. It need not have the values.
+
+    Blocks are counted in row-major order, so all arrays beside them lie in that order.
+    """
     return tensor if tensor.is_contiguous() else tensor.new_empty(()).expand(tensor.shape)
 
 
 def complete(
     owner: str,
     store: Store,
-    members: Iterable[Member],
+    requests: Iterable[StateRequest],
     states: Mapping[torch.Tensor, State],
-    all_buffers: Sequence[Buffer],
-    counts_from_first_buffer: bool,
+    all_specs: Sequence[StateSpec],
+    counts_from_first_state: bool,
     may_draw: bool = True,
 ) -> None:
     """Give each parameter the state that it lacks, and convert what it has in another codec.
 
-    `all_buffers` are those of every rule of the optimizer. With `counts_from_first_buffer`, a step
-    count starts anew whenever the rule's buffers do. Without `may_draw`, low bits that would start
+    `all_specs` are those of every rule of the optimizer. With `counts_from_first_state`, a step
+    count starts anew whenever the rule's states do. Without `may_draw`, low bits that would start
     at random are left for the first step, which has the seed.
     """
     new, unused = NewArrays(store), []
-    for member in members:
-        param, state = member.param, states[member.param]
-        begins = any(buffer.found_in(state) is None for buffer in member.buffers)
-        if begins:  # another rule's buffers would not fit the new count
-            names = [buffer.name for buffer in member.buffers]
-            unused += [(state, each.keys()) for each in all_buffers if each.name not in names]
+    for request in requests:
+        param, state = request.param, states[request.param]
+        begins = any(spec.found_in(state) is None for spec in request.states)
+        if begins:  # another rule's states would not fit the new count
+            names = [spec.name for spec in request.states]
+            unused += [(state, each.keys) for each in all_specs if each.name not in names]
         # A statistic may join a run that is under way.
-        begins = begins and member.buffers[0].found_in(state) is None
-        if state.get("step") is None or (begins and counts_from_first_buffer):
-            has_stepped = counts_from_first_buffer and bool(member.buffers) and not begins
+        begins = begins and request.states[0].found_in(state) is None
+        if state.get("step") is None or (begins and counts_from_first_state):
+            has_stepped = counts_from_first_state and bool(request.states) and not begins
             new.add(state, param, STEP, float(has_stepped))
-        for buffer in (*member.buffers, LOW_BITS):
-            wanted, found = buffer.codec_for(member.group, param.dtype), buffer.found_in(state)
+        for spec in (*request.states, LOW_BITS):
+            wanted, found = spec.codec_for(request.group, param.dtype), spec.found_in(state)
             is_there = wanted and found and found.key == wanted.key
-            waits = buffer is LOW_BITS and wanted and wanted.draws and not (found or may_draw)
+            waits = spec is LOW_BITS and wanted and wanted.draws and not (found or may_draw)
             if wanted and not waits and (not is_there or wanted.needs_conversion(state)):
                 source = {**state, **(found.checked(owner, "state", state, param) if found else {})}
-                new.add_buffer(state, member, buffer, source)
-            unused.append((state, buffer.other_keys(wanted)))
+                new.add_state(state, request, spec, source)
+            unused.append((state, spec.other_keys(wanted)))
     new.deliver()
     for state, keys in unused:
         for key in keys:
@@ -164,7 +170,7 @@ def complete(
 
 
 def adopt(
-    store: Store, params: Iterable[torch.Tensor], states: Any, all_buffers: Sequence[Buffer]
+    store: Store, params: Iterable[torch.Tensor], states: Any, all_specs: Sequence[StateSpec]
 ) -> bool:
     """Copy to the store the arrays that lie elsewhere. Returns whether there were any."""
     new = NewArrays(store)
@@ -175,16 +181,17 @@ def adopt(
             continue
         if "step" in state and state["step"].device != device:
             new.add(state, param, STEP, float(state["step"]))
-        codecs = [codec for each in (*all_buffers, LOW_BITS) if (codec := each.found_in(state))]
-        row_major = is_row_major(codecs)
+        codecs = [codec for each in (*all_specs, LOW_BITS) if (codec := each.found_in(state))]
+        row_major = any(codec.block > 1 for codec in codecs)
         like = in_row_major_order(like) if row_major else like
         for array in (array for codec in codecs for array in codec.arrays):
             tensor = state[array.key]
             if array.is_small():
                 must_move = tensor.device != device
             else:  # one of another shape is left for the step to refuse
-                fits = tensor.shape == param.shape
-                must_move = fits and not store.takes(_shards.local(tensor), like)
+                fits = tensor.shape == array.shape_beside(param.shape)
+                model = like if array.is_like_param() else tensor
+                must_move = fits and not store.takes(_shards.local(tensor), model)
             if must_move:
                 new.add(state, param, array._replace(dtype=tensor.dtype), tensor, row_major)
     if new.orders:
@@ -198,7 +205,8 @@ def _all_lie_well(store: Store, state: State, like: torch.Tensor, device: torch.
     for value in state.values():
         if type(value) is not torch.Tensor or value.device != device:
             return False
-        if value.shape == shape and not store.takes(value, like):
+        is_large = value.shape == shape or value.numel() * 2 >= like.numel() > 2
+        if is_large and not store.takes(value, like):
             return False
     return True
 

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 
 from .._checks import FLOAT_DTYPES, NARROW_DTYPES, dtype_text, refuse, switch
+from .._codecs import EXTRA_BITS, MASTER, LowBits, StateCodec
 from .._torch.tensors import is_flattened_by_fsdp1
 from .._values import Group
-from .codecs import EXTRA_BITS, MASTER, LowBits, StateCodec
 
 OPTIONS = ("master_weights", "extra_weight_bits", "state_dtype", "stochastic_rounding")
 
@@ -43,7 +43,7 @@ def state_dtype(group: Group, param_dtype: torch.dtype) -> torch.dtype:
 
 
 def is_encoded(group: Group) -> bool:
-    """Whether it has 8-bit state or extra bits, which the public ops do not take."""
+    """Whether it has 8-bit state or extra bits, which only `fused_step_` takes."""
     is_float = state_dtype(group, torch.float32) in FLOAT_DTYPES
     return not is_float or bool(group.get("extra_weight_bits"))
 

@@ -1,4 +1,4 @@
-"""Chooses the seed of a group's random bits, and gives each parameter its stream of them.
+"""Chooses the seed of a group's random bits, and gives each parameter its sequence of them.
 
 Note [Seeds come from the weights]
 The bits depend on the seed and on the step count. With a fixed seed, an optimizer that is built
@@ -8,7 +8,7 @@ None becomes a digest of the weights at the first step: they have moved since th
 was built, and replicas have the same.
 
 The digest does not depend on how DTensors are sharded. Plain tensors in a job of several ranks may
-be replicated or not, each in its own way, so there each gets a stream from its own values. The
+be replicated or not, each in its own way, so there each gets a sequence from its own values. The
 group then keeps them all in one string, as torch.distributed.checkpoint takes a list apart.
 """
 
@@ -31,7 +31,7 @@ from . import precision
 
 Seed = int | str | None
 
-_STREAMS = 2**31
+_SEQUENCES = 2**31
 _EACH, _DIGITS = "each:", 8
 _ONE_FOR_EACH = re.compile(_EACH + "([0-7][0-9a-f]{7})+")
 _RUN_ON_A_CPU, _RUN_ELSEWHERE = 1 << 16, 1 << 21
@@ -44,16 +44,27 @@ def check(owner: str, seed: Any) -> None:
         refuse(owner, "rounding_seed", "an int or None", repr(seed))
 
 
-def stream_of(seed: Seed, index: int, number: int) -> int:
-    """The stream of the parameter that has `index` in its group, and `number` in all groups."""
+def sequence_of(seed: Seed, index: int, number: int) -> int:
+    """The sequence of the parameter that has `index` in its group, and `number` in all groups."""
     if isinstance(seed, str):
         first = len(_EACH) + index * _DIGITS % (len(seed) - len(_EACH))
         return int(seed[first : first + _DIGITS], 16)
-    return (int(seed or 0) * 1_000_003 + number) % _STREAMS
+    return (int(seed or 0) * 1_000_003 + number) % _SEQUENCES
 
 
-def rounding_key(stream: int, first_position: int = 0) -> int:
-    return stream * 2**32 + first_position % 2**32
+def rounding_key(seed: Seed, index: int, number: int, param: torch.Tensor) -> int:
+    """As the ops take it: the parameter's sequence, and where this rank's shard starts in that."""
+    return sequence_of(seed, index, number) * 2**32 + _shards.first_position(param) % 2**32
+
+
+def all_keys(groups: Sequence[Group]) -> torch.Tensor:
+    """Every parameter's rounding key, by its number."""
+    places = ((group, *each) for group in groups for each in enumerate(group["params"]))
+    keys = [
+        rounding_key(group["rounding_seed"], index, number, param)
+        for number, (group, index, param) in enumerate(places)
+    ]
+    return torch.tensor(keys, dtype=torch.int64, device="cpu")
 
 
 def following(group: Group, set_back: Collection[int]) -> Seed:
@@ -63,18 +74,18 @@ def following(group: Group, set_back: Collection[int]) -> Seed:
         return seed
     if not isinstance(seed, str):
         return _next(int(seed))
-    # The others keep their streams, as one of them may be tied to a weight of another stage.
-    streams = [(stream_of(seed, i, 0), id(param) in set_back) for i, param in enumerate(params)]
-    return _one_for_each(_next(stream) if moves else stream for stream, moves in streams)
+    # The others keep their sequences, as one of them may be tied to a weight of another stage.
+    sequences = [(sequence_of(seed, i, 0), id(param) in set_back) for i, param in enumerate(params)]
+    return _one_for_each(_next(sequence) if moves else sequence for sequence, moves in sequences)
 
 
 def _next(number: int) -> int:
     """A linear congruential step, which comes to every value before it returns to one."""
-    return (number * 1_103_515_245 + 12_345) % _STREAMS
+    return (number * 1_103_515_245 + 12_345) % _SEQUENCES
 
 
-def _one_for_each(streams: Iterable[int]) -> str:
-    return _EACH + "".join(f"{stream:0{_DIGITS}x}" for stream in streams)
+def _one_for_each(sequences: Iterable[int]) -> str:
+    return _EACH + "".join(f"{sequence:0{_DIGITS}x}" for sequence in sequences)
 
 
 def assign(groups: Sequence[Group], seeds: Sequence[Seed]) -> None:
@@ -108,11 +119,11 @@ def from_weights(some: Sequence[Group], groups: Sequence[Group], on_host: bool) 
 
 def of_weights(params: Sequence[torch.Tensor]) -> int:
     """One seed for them all, from what this rank has of them."""
-    return sum(_digest(param, on_host=False) for param in params) % _STREAMS
+    return sum(_digest(param, on_host=False) for param in params) % _SEQUENCES
 
 
 def _one_seed(digests: dict[torch.Tensor, int]) -> dict[torch.Tensor, int]:
-    return dict.fromkeys(digests, sum(digests.values()) % _STREAMS)
+    return dict.fromkeys(digests, sum(digests.values()) % _SEQUENCES)
 
 
 def _shared_seeds(digests: dict[torch.Tensor, int]) -> dict[torch.Tensor, int]:
@@ -125,9 +136,9 @@ def _shared_seeds(digests: dict[torch.Tensor, int]) -> dict[torch.Tensor, int]:
     for kinds in meshes.values():
         total = 0
         for alike in kinds.values():
-            here = torch.tensor(sum(digests[param] for param in alike) % _STREAMS, device="cpu")
+            here = torch.tensor(sum(digests[param] for param in alike) % _SEQUENCES, device="cpu")
             total += int(_shards.Sharding(alike[0]).sum_over_shards(here))
-        seeds.update({param: total % _STREAMS for alike in kinds.values() for param in alike})
+        seeds.update({param: total % _SEQUENCES for alike in kinds.values() for param in alike})
     return seeds
 
 
@@ -141,11 +152,11 @@ def _seed_of_group(
     if len(seeds) <= 1 and None not in seeds:
         return next(iter(seeds), 0)
     # A weight that is tied across pipeline stages has another number on each, so that stays out.
-    streams = [
-        stream_of(shared[param], index, first + index) if param in shared else digests[param]
+    sequences = [
+        sequence_of(shared[param], index, first + index) if param in shared else digests[param]
         for index, param in enumerate(params)
     ]
-    return _one_for_each(streams)
+    return _one_for_each(sequences)
 
 
 @torch.no_grad()
@@ -160,7 +171,7 @@ def _digest(param: torch.Tensor, on_host: bool) -> int:
     for block in row_major_blocks(weight.shape, run):
         words = weight.detach()[block].to(device).contiguous().view(-1).view(torch.int16).long()
         total += words.mul_(words).sum()
-    return int(total) % _STREAMS
+    return int(total) % _SEQUENCES
 
 
 def _has_values(weight: torch.Tensor) -> bool:

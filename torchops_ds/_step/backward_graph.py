@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._torch import autograd, callers
+from .._torch import autograd, optimizers
 from .._torch.tensors import storage_id
 
 
@@ -62,9 +62,13 @@ def reentrant_function(nodes: Iterable[Any]) -> str | None:
 
 
 def has_scaled_loss(nodes: Iterable[Any]) -> bool:
-    """Whether a product in the graph is by a GradScaler's scale."""
+    """Whether a product in the graph is by a GradScaler's scale.
+
+    `scaler.step` would raise anyway, but a loop may have dropped it along with `optimizer.step`.
+    Nothing leads from a loss to its scaler, so this looks at all objects: do it in one step only.
+    """
     factors = {storage_id(each) for each in autograd.saved_factors(nodes) if _may_be_scale(each)}
-    return bool(factors) and not factors.isdisjoint(map(storage_id, callers.loss_scales()))
+    return bool(factors) and not factors.isdisjoint(map(storage_id, optimizers.loss_scales()))
 
 
 def sparse_embeddings(nodes: Iterable[Any]) -> list[Any]:

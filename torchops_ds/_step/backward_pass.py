@@ -1,4 +1,4 @@
-"""One backward pass whose hooks step the parameters, a bucket at a time."""
+"""One backward pass whose hooks step the parameters, a few at a time."""
 
 import contextlib
 import functools
@@ -16,16 +16,15 @@ from .._gradients.places import Place
 from .._interrupts import deferred_interrupt
 from .._rules import options
 from .._torch.autograd import current_backward_pass
-from . import execute
-from .context import Context
-from .plan import Planner
+from .context import Share
+from .execute import Executor
 from .reports import NOT_STEPPED
 
 # A call costs little beside so many bytes of gradients, and they still fit a cache.
-_BUCKET_BYTES = 4 << 20
+_BYTES_AT_ONCE = 4 << 20
 
 
-class _Bucket:
+class _Arrivals:
     def __init__(self) -> None:
         self.indices: dict[int, list[int]] = defaultdict(list)
         self.params: list[torch.Tensor] = []
@@ -36,11 +35,11 @@ class _Bucket:
 
 
 class BackwardPass:
-    def __init__(self, context: Context, planner: Planner, owner: str) -> None:
-        self._context, self._planner, self._owner = context, planner, owner
-        self._firsts = options.first_numbers(context.groups)
+    def __init__(self, executor: Executor, owner: str) -> None:
+        self._context, self._executor, self._owner = executor.context, executor, owner
+        self._firsts = options.first_numbers(self._context.groups)
         self._lock = threading.RLock()  # autograd has a thread for each device
-        self._buckets: dict[Any, _Bucket] = defaultdict(_Bucket)
+        self._waiting: dict[Any, _Arrivals] = defaultdict(_Arrivals)
         """By stream: only on its own is a gradient sure to be there."""
         self._streams: set[Any] = set()
         self._number: int | None = None
@@ -52,7 +51,11 @@ class BackwardPass:
         self.reports: torch.Tensor | None = None
 
     def run(
-        self, backward: Callable[[], None], roots: list[Any], chosen: Any, unpacking: list[Any]
+        self,
+        backward: Callable[[], None],
+        roots: list[Any],
+        chosen: list[Share],
+        unpacking: list[Any],
     ) -> None:
         """`unpacking` are the nodes at which forward code may run again."""
         handles: list[Any] = [root.register_prehook(self._note_number) for root in roots]
@@ -60,7 +63,7 @@ class BackwardPass:
         while watch and unpacking:
             handles.append(unpacking.pop().register_prehook(watch.begin))
         try:
-            for number, indices in chosen:
+            for number, _, indices in chosen:
                 params = self._context.groups[number]["params"]
                 for index in indices:
                     hook = functools.partial(self._arrive, number, index)
@@ -69,7 +72,7 @@ class BackwardPass:
         finally:
             for handle in handles:
                 handle.remove()
-        for key in list(self._buckets):
+        for key in list(self._waiting):
             with key if isinstance(key, torch.Stream) else contextlib.nullcontext():
                 self._step(key)
         # FSDP2 calls hooks on a stream of its own, and does not always wait for that.
@@ -95,31 +98,33 @@ class BackwardPass:
             if is_held or self._has_met_another_pass or ordinal in self.arrived:
                 return
             self.arrived.add(ordinal)
-            bucket = self._buckets[key]
-            bucket.indices[number].append(index)
-            bucket.params.append(param)
-            bucket.places.append((number, index))
-            # Of the whole DTensor, so that all ranks cut their buckets alike.
-            bucket.size += param.numel() * param.itemsize
+            arrivals = self._waiting[key]
+            arrivals.indices[number].append(index)
+            arrivals.params.append(param)
+            arrivals.places.append((number, index))
+            # Of the whole DTensor, so that all ranks step the same ones together.
+            arrivals.size += param.numel() * param.itemsize
             if self._context.rules.has_matrices and _shards.is_sharded(param) and param.dim() >= 2:
-                bucket.idle_ranks = (bucket.idle_ranks or _shards.Sharding(param).ranks()) - 1
-            if bucket.size >= _BUCKET_BYTES and not bucket.idle_ranks:
+                arrivals.idle_ranks = (arrivals.idle_ranks or _shards.Sharding(param).ranks()) - 1
+            if arrivals.size >= _BYTES_AT_ONCE and not arrivals.idle_ranks:
                 self._step(key)
 
     @torch.no_grad()
     @deferred_interrupt()  # a gradient that has been used must not stay
     def _step(self, key: Any) -> None:
-        context, bucket = self._context, self._buckets.pop(key)
-        some = [(n, self._firsts[n], sorted(each)) for n, each in sorted(bucket.indices.items())]
+        context, arrivals = self._context, self._waiting.pop(key)
+        some = [
+            Share(n, self._firsts[n], sorted(each)) for n, each in sorted(arrivals.indices.items())
+        ]
         self._streams.add(key)
-        sharded = [param for param in bucket.params if _shards.is_sharded(param)]
+        sharded = [param for param in arrivals.params if _shards.is_sharded(param)]
         if any(map(_shards.are_on_the_host, sharded)):
             # In torch 2.11, FSDP2's CPU offload calls hooks while the gradient is on its way.
             torch.accelerator.current_stream().synchronize()
         old = context.reports.of_params
         new = None if old is None else torch.empty_like(old)
         with context.lock:
-            execute.execute(context, self._planner.plan_some(some), {}, new)
+            self._executor.run(self._executor.plan(some), {}, new)
         if new is not None:
             self.reports = (
                 new if self.reports is None else new.where(new != NOT_STEPPED, self.reports)
@@ -128,9 +133,9 @@ class BackwardPass:
             if type(grad) is torch.Tensor and grad.is_cuda:  # it may be another stream's memory
                 grad.record_stream(torch.cuda.current_stream(grad.device))
         if self._watch is not None:
-            self._watch.note_stepped(bucket.params)
-        self.stepped += bucket.params
-        context.used_gradients.mark(zip(bucket.places, bucket.params, strict=True))
+            self._watch.note_stepped(arrivals.params)
+        self.stepped += arrivals.params
+        context.used_gradients.mark(zip(arrivals.places, arrivals.params, strict=True))
 
 
 def _stream_or_device(device: torch.device) -> Any:
@@ -139,9 +144,9 @@ def _stream_or_device(device: torch.device) -> Any:
 
 
 class _ReadWatch(TorchFunctionMode):
-    """Stops recomputed code that reads a weight which has moved, by a way that has no gradient.
+    """Raises if recomputation reads an updated weight through `.data`, `detach` or `no_grad`.
 
-    A read that has one is safe: the weight's gradient is not done before that code's backward.
+    Any other read is safe, as the weight's gradient is not done before that code's backward.
     """
 
     def __init__(self, owner: str) -> None:

@@ -9,23 +9,24 @@ import torch.distributed as dist
 
 from .. import _shards
 from .._checks import Range, check_number, refuse
-from .._rules.batch import Batch, as_scalar, by_place
+from .._rules.bucket import Bucket, alike, as_scalar
 from .._torch import callers
+from .._torch.dispatcher import is_traced
 
 _NORM = Range("a number >= 0, inf or NaN", 0, math.inf, takes_nan=True)
 
 
-def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) -> torch.Tensor:
+def global_grad_norm(buckets: Sequence[Bucket], grad_scale: torch.Tensor | None) -> torch.Tensor:
     """The norm of the unscaled gradients. One op and one sum over ranks for each place."""
     norms = []
-    for place, members in by_place([batch.place for batch in batches], batches):
-        grads = [grad for batch in members for grad in batch.grads]
+    for here in alike(buckets, by_rule=False):
+        place, grads = here[0].place, [each.grad for bucket in here for each in bucket.members]
         # Offloaded gradients are on the host, and one that the user has assigned may not be.
         shares = (
             [grad for grad in grads if grad.is_cpu],
             [grad for grad in grads if not grad.is_cpu],
         )
-        norm = _joined([_norm_of(share, grad_scale) for share in shares if share])
+        norm = _joined([norm_of(share, grad_scale) for share in shares if share])
         if place.sharding is not None:
             norm = place.sharding.sum_over_shards(norm.square()).sqrt()
         norms.append(norm)
@@ -34,7 +35,7 @@ def global_grad_norm(batches: Sequence[Batch], grad_scale: torch.Tensor | None) 
     return _joined(norms)
 
 
-def _norm_of(grads: list[torch.Tensor], grad_scale: torch.Tensor | None) -> torch.Tensor:
+def norm_of(grads: list[torch.Tensor], grad_scale: torch.Tensor | None) -> torch.Tensor:
     scale = None if grad_scale is None else as_scalar(grad_scale, grads[0].device)
     return torch.ops.deepspeed.grad_norm.default(grads, grad_scale=scale)
 
@@ -45,11 +46,11 @@ def _joined(norms: list[torch.Tensor]) -> torch.Tensor:
     return torch.linalg.vector_norm(torch.stack([norm.to(norms[0].device) for norm in norms]))
 
 
-def given_norm(owner: str, norm: Any, max_grad_norm: float) -> torch.Tensor:
+def given_norm(owner: str, norm: float | torch.Tensor, max_grad_norm: float) -> torch.Tensor:
     """The caller's norm, checked."""
     if not max_grad_norm:
         refuse(owner, "max_grad_norm", "a number > 0 beside grad_norm", max_grad_norm)
-    if not torch.compiler.is_compiling():
+    if not is_traced():
         check_number(owner, "grad_norm", norm, _NORM)
     if not isinstance(norm, torch.Tensor):
         return torch.ones((), dtype=torch.float64, device="cpu") * float(norm)

@@ -1,170 +1,151 @@
-"""Runs a plan: in eager mode, under a compiler, and inside backward."""
+"""Takes a step: by the packed op where that can, and otherwise bucket by bucket."""
 
 import contextlib
 from collections.abc import Sequence
-from typing import Any
 
-import torch
+from torch import Tensor
 
 from .. import _shards
+from .._checks import refusing_as
 from .._interrupts import deferred_interrupt
+from .._operands import local_arrays
 from .._rules import options
-from .._rules.batch import Controls, as_scalar, scalars_on
-from .._rules.kernels import WHOLE_OP, Step
-from .._state.counts import Since
+from .._rules.bucket import Bucket, Controls, alike, scalars_on
+from .._rules.step import Step
 from .._stores.threads import host_threads
 from .._tensors import HOST
-from .._torch.dispatcher import below_inplace_or_view
-from . import batches, clipping, reports
-from .context import Context
-from .packed import PackedCall
-from .plan import Phase, Plan, Route
+from .._torch.dispatcher import below_inplace_or_view, is_intercepted
+from . import clipping, reports, upkeep
+from .buckets import Tensors, collect, tensors_of
+from .context import Context, Share
+from .packed import PackedCall, Packer
 
-Norm = float | torch.Tensor | None
-
-
-def take_step(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) -> None:
-    """`scaling` is what a GradScaler has given, and `grad_norm` what the user has."""
-    controls = find_controls(context, plan, scaling, grad_norm)
-    execute(context, plan, controls, context.reports.of_params)
-    context.reports.note_controls(controls)
-    if not torch.compiler.is_compiling():
-        context.end_step(was_packed=plan.route is Route.PACKED)
+Norm = float | Tensor | None
+Some = Sequence[Share] | None
+"""The parameters to step, at a cost for those alone. None stands for all that have gradients."""
+Plan = PackedCall | list[Bucket]
+"""The tensors of a step, in the form that its route takes. Both give the same bits."""
 
 
-def execute(
-    context: Context, plan: Plan, controls: Controls, of_params: torch.Tensor | None
-) -> None:
-    """`of_params` gets the rule's reports. Parameters outside the plan cost no time."""
-    if plan.route is Route.PACKED:
-        _run_packed(context, plan, controls, of_params)
-    elif plan.route is Route.OPAQUE:
-        _call_opaque_op(plan, controls, of_params)
-    elif plan.batches and torch.compiler.is_compiling():
-        _run_batches(context, plan, controls, of_params)
-    elif plan.batches:
-        context.counts.since = Since.OPS
-        is_the_hosts = _shards.are_on_the_host(plan.batches[0].whole_params[0])
-        # Between two ops, Ctrl-C would leave the step half done.
-        with deferred_interrupt(), host_threads() if is_the_hosts else contextlib.nullcontext():
-            _run_batches(context, plan, controls, of_params)
+class Executor:
+    def __init__(self, context: Context) -> None:
+        self.context, self.packer = context, Packer(context)
 
+    def step(
+        self, scaling: Controls, grad_norm: Norm, given: Tensors | None = None, fuses: bool = False
+    ) -> None:
+        """`scaling` is from a GradScaler, `grad_norm` from the user, and `given` from a graph."""
+        context = self.context
+        upkeep.begin_step(context)
+        plan = self.plan() if given is None else self._buckets(None, given=given)
+        controls = find_controls(context, plan, scaling, grad_norm)
+        self.run(plan, controls, context.reports.of_params, fuses=fuses)
+        context.reports.note_controls(controls)
+        upkeep.end_step(context, was_packed=isinstance(plan, PackedCall))
 
-def check(context: Context, plan: Plan) -> None:
-    """Raise what executing a plan would, but for what that would say of the gradients."""
-    if (call := plan.packed) is None:
-        batches.check(context, plan.batches, {})
-        return
-    with _naming_the_group(context, {}, with_grads=False), below_inplace_or_view():
-        torch.ops.deepspeed._check_packed_step.default(*call[:2], *call[3:])
+    def plan(self, some: Some = None, with_grads: bool = True) -> Plan:
+        """It makes the state that is missing, and changes no weight."""
+        if is_intercepted():  # a tracer or a mode must see the public ops
+            return self._buckets(some, with_grads)
+        call = self.packer.find(some, with_grads)
+        return self._buckets(some, with_grads) if isinstance(call, str) else call
+
+    def run(
+        self, plan: Plan, controls: Controls, of_params: Tensor | None, fuses: bool = False
+    ) -> None:
+        """`of_params` gets the rule's reports."""
+        if isinstance(plan, PackedCall):
+            if plan.run(controls, of_params):
+                return
+            # The buckets either say what is wrong, or can take what one call cannot.
+            self.check(plan := self._buckets(plan.some), controls)
+        if plan:
+            self.context.counts.may_have_advanced = True
+            is_the_hosts = _shards.are_on_the_host(plan[0].members[0].param)
+            threads = host_threads() if is_the_hosts else contextlib.nullcontext()
+            # Between two ops, Ctrl-C would leave the step half done.
+            with deferred_interrupt(), threads, self.context.store.stepping():
+                self._run_buckets(plan, controls, of_params, fuses)
+
+    def check(self, plan: Plan, controls: Controls, with_grads: bool = True) -> None:
+        """Raise what running the plan would, and change nothing."""
+        if isinstance(plan, PackedCall):
+            plan = [] if plan.passes_checks() else self._buckets(plan.some, with_grads)
+        step = Step(self.context.store, controls, self.context.kinds)
+        for bucket in plan:
+            name = f"{self.context.name}: param_groups[{bucket.group_number}]"
+            with refusing_as(name), below_inplace_or_view():
+                step.check(bucket, bucket.inputs["lr"], with_grads)
+
+    def _buckets(
+        self, some: Some, with_grads: bool = True, given: Tensors | None = None
+    ) -> list[Bucket]:
+        context = self.context
+        if some is not None:
+            return collect(context, tensors_of(context, some, with_grads))
+        context.check_groups()
+        buckets = collect(context, given or tensors_of(context, context.with_gradients()))
+        upkeep.compact(context)
+        return buckets
+
+    def _run_buckets(
+        self, buckets: list[Bucket], controls: Controls, of_params: Tensor | None, fuses: bool
+    ) -> None:
+        context, store = self.context, self.context.store
+        if store.offloads:  # the host waits here, once for all buckets
+            controls = scalars_on(HOST, controls)
+            buckets = [each._replace(inputs=scalars_on(HOST, each.inputs)) for each in buckets]
+        # An op checks its own bucket, but only when earlier ones have moved, and never sees the
+        # state of a store that takes it in pieces.
+        first = _in_order(buckets)[0][0]
+        checks_itself = first.update() is None and first.members[0].format.is_native
+        unchecked = first if checks_itself and not store.on_host else None
+        self.check([each for each in buckets if each is not unchecked], controls)
+        params = (member.param for bucket in buckets for member in bucket.members)
+        if store.on_host and upkeep.adopt_state(context, params):
+            buckets = [_with_state_found_anew(context, each) for each in buckets]
+        run_buckets(Step(store, controls, context.kinds, fuses=fuses), buckets, of_params)
 
 
 def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) -> Controls:
     """Adds the arguments for clipping, and takes the gradients' norm if they need it."""
-    if plan.packed is None and not plan.batches and context.norm_group is None:
+    if len(plan) == 0 and context.norm_group is None:
         return {}  # with a norm group, the other ranks would wait for this one's norm
-    limit = options.max_grad_norm(context.groups[0])
+    limit, scale = options.max_grad_norm(context.groups[0]), scaling.get("grad_scale")
     if grad_norm is not None:
         norm = clipping.given_norm(context.name, grad_norm, limit)
-    elif limit > 0:
-        if plan.packed is None:
-            norm = clipping.global_grad_norm(plan.batches, scaling.get("grad_scale"))
-        else:
-            norm = _packed_grad_norm(plan.packed, scaling.get("grad_scale"))
-        if context.norm_group is not None:
-            norm = context.norm_group.combine(norm)
-    else:
+    elif limit == 0:
         return scaling
+    else:
+        if isinstance(plan, PackedCall):
+            norm = clipping.norm_of(plan.grads, scale)
+        else:
+            norm = clipping.global_grad_norm(plan, scale)
+        norm = norm if context.norm_group is None else context.norm_group.combine(norm)
     return {**scaling, "grad_norm": norm, "max_grad_norm": float(limit)}
 
 
-def _run_batches(
-    context: Context, plan: Plan, controls: Controls, of_params: torch.Tensor | None
-) -> None:
-    store = context.store
-    with store.stepping():
-        if store.offloads:  # the host waits here, once for all batches
-            controls = scalars_on(HOST, controls)
-            for batch in plan.batches:
-                batch.inputs = scalars_on(HOST, batch.inputs)
-        # An op checks its own batch, but only when earlier ones have moved, and never sees the
-        # state of a store that takes it in parts.
-        op_comes_first = plan.phases[0].stages is WHOLE_OP and not store.on_host
-        is_checked = op_comes_first and plan.batches[0].is_native()
-        batches.check(context, plan.batches, controls, first=1 if is_checked else 0)
-        if store.on_host and context.adopt_state(
-            p for each in plan.batches for p in each.whole_params
-        ):
-            batches.attach_state(context, plan.batches)
-        run_phases(Step(store, controls), plan.phases)
-    reports.write(of_params, plan.batches)
+def _in_order(buckets: list[Bucket]) -> list[list[Bucket]]:
+    """Those that step together. Matrices come first, as their workspace may not fit."""
+    every = alike(buckets, by_rule=True)
+    first = [each for each in every if each[0].rule.has_matrices]
+    return first + [each for each in every if not each[0].rule.has_matrices]
 
 
-def run_phases(step: Step, phases: Sequence[Phase]) -> None:
-    for phase in phases:
-        rounds = phase.batches[0].rule.rounds if len(phase.stages) > 1 else None
-        if rounds is None:
-            for stage in phase.stages:
-                stage.run(step, phase.batches)
-            continue
-        with step.marking_on_failure(phase.batches):
-            for some in rounds(phase.batches):
-                for stage in phase.stages:
-                    stage.run(step, some)
+def run_buckets(step: Step, buckets: list[Bucket], of_params: Tensor | None) -> None:
+    results: list[tuple[Bucket, Tensor | None]] = []
+    for some in _in_order(buckets):
+        update = some[0].update()
+        found = step.run_kernel(some) if update is None else update(step, some)
+        results += zip(some, found, strict=True)
+    if of_params is not None:
+        reports.write(of_params, results)
 
 
-def _packed_grad_norm(call: PackedCall, grad_scale: torch.Tensor | None) -> torch.Tensor:
-    ops = torch.ops.deepspeed
-    scale = None if grad_scale is None else as_scalar(grad_scale, call.params[0].device)
-    if torch.compiler.is_compiling():  # some gradients may be stand-ins
-        return ops._packed_grad_norm.default(call.grads, call.layout, grad_scale=scale)
-    return ops.grad_norm.default(call.grads, grad_scale=scale)
-
-
-def _run_packed(context: Context, plan: Plan, controls: Controls, old: torch.Tensor | None) -> None:
-    call, op = plan.packed, torch.ops.deepspeed._packed_step_.default
-    assert call is not None
-    device = call.params[0].device
-    # Apart from the old reports, so that a refusal leaves those.
-    new = None if old is None else torch.full_like(old, reports.NOT_STEPPED, device=device)
-    if torch.compiler.is_compiling():
-        op(*call, new, **scalars_on(device, controls))
-    else:
-        torch.autograd.graph.increment_version(call.params + call.packs)
-        with _naming_the_group(context, controls), below_inplace_or_view():
-            op(*call, new, **scalars_on(device, controls))
-    if old is not None and new is not None:
-        old.copy_(new)
-
-
-@contextlib.contextmanager
-def _naming_the_group(context: Context, controls: Controls, with_grads: bool = True) -> Any:
-    """A packed op counts parameters across groups. If it refuses, the batches' checks say why."""
-    try:
-        yield
-    except ValueError as refusal:
-        chosen = context.with_gradients() if with_grads else context.trained()
-        try:
-            context.check_groups()
-            found = batches.collect(
-                context, chosen, options.first_numbers(context.groups), with_grads
-            )
-            batches.attach_state(context, found)
-            batches.check(context, found, controls)
-        except ValueError as error:
-            raise error from None
-        raise ValueError(f"{context.name}: {str(refusal).partition(': ')[2]}") from None
-
-
-def _call_opaque_op(plan: Plan, controls: Controls, of_params: torch.Tensor | None) -> None:
-    """See opaque.py."""
-    torch.ops.deepspeed._opaque_step_.default(
-        plan.token,
-        [n for b in plan.batches for n in (b.group_number, len(b.indices), *b.indices)],
-        [param for batch in plan.batches for param in batch.params],
-        [grad for batch in plan.batches for grad in batch.grads],
-        [x for batch in plan.batches for x in batch.inputs.values() if isinstance(x, torch.Tensor)],
-        of_params,
-        fuses=torch.compiler.is_compiling(),
-        **controls,
-    )
+def _with_state_found_anew(context: Context, bucket: Bucket) -> Bucket:
+    members = []
+    for member in bucket.members:
+        entries = context.state[member.param]
+        state = local_arrays(member.format, [entries[key] for key in member.format.keys])
+        members.append(member._replace(step=entries["step"], state=state))
+    return bucket._replace(members=members)

@@ -13,13 +13,13 @@ from .. import _library, _shards
 from .._checks import NARROW_DTYPES, dtype_text
 from .._rules import options
 from .._state import precision
-from .._state.buffers import codecs_for
 from .._state.entries import STEP
+from .._state.specs import format_of
 from .._stores.file import FileStore
 from .._tensors import HOST
 from .._values import Group
 from .context import Context
-from .plan import Planner
+from .packed import Packer
 
 _PLACES = ("device", "host", "disk")
 
@@ -29,7 +29,7 @@ class Explanation:
     """What `explain()` returns. Print it to read it.
 
     The bytes are for each element of the optimizer's parameters that this rank has. They count the
-    weights, the gradients and the state, and neither activations nor fixed buffers.
+    weights, the gradients and the state, and neither activations nor fixed states.
     """
 
     device_bytes: float
@@ -59,7 +59,7 @@ class Explanation:
 
 
 def explain(
-    context: Context, planner: Planner, given: Mapping[str, Any], in_backward: bool
+    context: Context, packer: Packer, given: Mapping[str, Any], in_backward: bool
 ) -> Explanation:
     """`given` has the options that the constructor got for the whole optimizer."""
     every = context.groups_by_param().items()
@@ -72,10 +72,11 @@ def explain(
     parts = {key: size / max(count, 1) for key, size in sizes.items()}
     device, host, disk = (sum(v for (_, at), v in parts.items() if at == each) for each in _PLACES)
     trained = {param: group for param, group in members.items() if param.requires_grad}
-    route, reason = planner.foresee(list(trained))
+    reason = packer.foresee(list(trained))
+    route = ("buckets", reason) if reason else ("packed", "one native call can take all groups")
     dtypes = ", ".join(sorted({dtype_text(param.dtype) for param in members}))
     return Explanation(
-        *(device, host, disk, _kernels(context, trained), route.name.lower(), reason),
+        *(device, host, disk, _kernels(context, trained), *route),
         without_effect=dict(_without_effect(context, trained, given, reduced)),
         title=f"{context.name}: {count:,} parameters in {dtypes}"
         + " on this rank" * any(map(_shards.is_sharded, members)),
@@ -121,8 +122,8 @@ def _sizes(
         yield "the worker's copies", "host", local.nbytes * store.copies_of_the_weights
     in_a_file = isinstance(store, FileStore)
     memory = "host" if store.offloads or (store.on_host and not in_a_file) else home
-    codecs = codecs_for(context.rules.rule_for(group, param).buffers, group, param.dtype)
-    for array in (STEP, *(array for codec in codecs for array in codec.arrays)):
+    format = format_of(context.rules.rule_for(group, param).states, group, param.dtype)
+    for array in (STEP, *format.arrays):
         shape = array.shape_beside(local.shape if array.shape is None else param.shape)
         place = "disk" if in_a_file and not array.is_small() else memory
         yield "state", place, shape.numel() * array.dtype.itemsize
@@ -134,10 +135,10 @@ def _kernels(context: Context, trained: Mapping[torch.Tensor, Group]) -> str:
     pairs = {(context.rules.rule_for(g, p).name, p.device) for p, g in trained.items()}
     for name, device in pairs:
         rule = next(rule for rule in context.rules.rules if rule.name == name)
-        is_written_in_torch = rule.op is None
-        where = HOST if is_the_hosts and rule.rounds is None else device
-        found.add(
-            "portable" if is_written_in_torch else _library.kind_of_kernel(rule.kernel.op, where)
+        where = HOST if is_the_hosts and not rule.has_matrices else device
+        kinds = {context.kinds.of(op, where.type) for op in ("fused_step_", rule.kernel.op) if op}
+        found |= (
+            {_library.PORTABLE} if not rule.is_traceable else kinds & {_library.VENDORS} or kinds
         )
     return " and ".join(sorted(found)) or "none"
 
@@ -156,9 +157,9 @@ def _without_effect(
     def has_codable_state(param: torch.Tensor, group: Group) -> bool:
         wanted = precision.state_dtype(group, param.dtype)
         return any(
-            (codec := buffer.codec_for(group, param.dtype)) is buffer.codecs[wanted]
+            (codec := spec.codec_for(group, param.dtype)) is spec.codecs[wanted]
             and codec.arrays[0].shape is None
-            for buffer in context.rules.rule_for(group, param).buffers
+            for spec in context.rules.rule_for(group, param).states
         )
 
     for option in ("extra_weight_bits", "master_weights"):

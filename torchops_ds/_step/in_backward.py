@@ -25,13 +25,11 @@ from .._torch.autograd import is_autograd_compiled, leaves
 from .._torch.compiler import never_traced
 from .._torch.optimizers import has_step_pre_hooks
 from .._torch.tensors import storage_id
-from . import backward_graph, batches, execute
+from . import backward_graph, buckets, upkeep
 from .backward_pass import BackwardPass
-from .context import Context
-from .plan import Planner
+from .context import Share
+from .execute import Executor
 from .reports import NOT_STEPPED
-
-Chosen = list[tuple[int, list[int]]]
 
 _BACKWARDS = (torch.Tensor.backward, torch.autograd.backward)
 _SIGNATURES = {function: inspect.signature(function) for function in _BACKWARDS}
@@ -69,11 +67,9 @@ class _SureExit:
 
 
 class StepInBackward:
-    def __init__(
-        self, optimizer: torch.optim.Optimizer, context: Context, planner: Planner
-    ) -> None:
-        self._optimizer, self._context, self._planner = optimizer, context, planner
-        self._owner = f"{context.name}.step_in_backward"
+    def __init__(self, optimizer: torch.optim.Optimizer, executor: Executor) -> None:
+        self._optimizer, self._context, self._executor = optimizer, executor.context, executor
+        self._owner = f"{self._context.name}.step_in_backward"
         self._pass: BackwardPass | None = None
         self._watch: _BackwardWatch | None = None
 
@@ -88,7 +84,7 @@ class StepInBackward:
                 raise RuntimeError(f"{self._owner}: expected one block at a time, got a second")
             self._expect_no_clipping()
             self._watch, self._pass = _BackwardWatch(self._backward).__enter__(), None
-            self._context.is_in_backward = self._context.has_been_in_backward = True
+            self._context.is_in_backward = True
 
     def close(self) -> None:
         """Stop watching. Doing it twice does no harm."""
@@ -120,6 +116,7 @@ class StepInBackward:
             context.reports.of_params.fill_(NOT_STEPPED)
         self._optimizer.step()
         context.used_gradients.mark(used)
+        context.has_stepped_in_backward = True
         if (
             done is not None
             and done.reports is not None
@@ -143,13 +140,13 @@ class StepInBackward:
         if self._pass is None:
             left_over.expect_none(self._owner, ours.values())
         self._check(chosen)
-        self._pass = done = BackwardPass(self._context, self._planner, self._owner)
+        self._pass = done = BackwardPass(self._executor, self._owner)
         done.run(lambda: function(*args, **kwargs), roots, chosen, unpacking)
         left_over.note(self._owner, others)
         if done.has_met_a_holder:
             self._warn("until the block ends, it keeps the gradients that something else holds")
 
-    def _choose(self, given: dict[str, Any], nodes: list[Any]) -> tuple[Chosen, list[Any]]:
+    def _choose(self, given: dict[str, Any], nodes: list[Any]) -> tuple[list[Share], list[Any]]:
         """The parameters that may step early, and the nodes that may run forward code again.
 
         See Note [Waiting is always right].
@@ -171,10 +168,13 @@ class StepInBackward:
             chosen = self._without(chosen, is_read_later, "weights that are also read without one")
         return chosen, unpacking
 
-    def _without(self, chosen: Chosen, must_wait: Callable[[Any], bool], which: str) -> Chosen:
+    def _without(
+        self, chosen: list[Share], must_wait: Callable[[Any], bool], which: str
+    ) -> list[Share]:
         groups = self._context.groups
         rest = [
-            (n, [i for i in some if not must_wait(groups[n]["params"][i])]) for n, some in chosen
+            Share(n, first, [i for i in some if not must_wait(groups[n]["params"][i])])
+            for n, first, some in chosen
         ]
         if rest != chosen:
             self._warn(f"until the block ends, it keeps the gradients of {which}")
@@ -182,7 +182,7 @@ class StepInBackward:
 
     def _reason_to_wait(self, given: dict[str, Any], nodes: list[Any]) -> str | None:
         """Why no parameter may step early, if so. It refuses what waiting would not help."""
-        if backward_graph.has_scaled_loss(nodes):
+        if not self._context.has_stepped_in_backward and backward_graph.has_scaled_loss(nodes):
             expected = "no GradScaler (it needs all gradients to decide on a step)"
             refuse(self._owner, "loss", expected, "a scaled one")
         if sparse := backward_graph.sparse_embeddings(nodes):
@@ -202,27 +202,26 @@ class StepInBackward:
         return None
 
     @torch.no_grad()
-    def _check(self, chosen: Chosen) -> None:
+    def _check(self, chosen: list[Share]) -> None:
         """Raise all that a step would, but for what it would say of the gradients."""
         context = self._context
         with context.lock:
             self._expect_no_clipping()
-            context.begin_step()
+            upkeep.begin_step(context)
             context.check_groups()
-            context.tidy()
-            firsts, with_state, params = options.first_numbers(context.groups), [], []
-            for number, indices in chosen:
+            upkeep.compact(context)
+            with_state = []
+            for number, first, indices in chosen:
                 group, state = context.groups[number], context.state
-                params += (members := [group["params"][index] for index in indices])
-                known = [i for i, param in zip(indices, members, strict=True) if state.get(param)]
+                known = [index for index in indices if state.get(group["params"][index])]
                 for index in sorted({*indices}.difference(known)):
                     options.check_param(
                         context.name, context.rules, group, index, group["params"][index]
                     )
-                with_state += [(number, firsts[number], known)] if known else []
-            batches.expect_apart(self._owner, params)
+                with_state += [Share(number, first, known)] if known else []
+            buckets.expect_apart(self._owner, context.params_in(chosen))
             if with_state:
-                execute.check(context, self._planner.plan_some(with_state, with_grads=False))
+                self._executor.check(self._executor.plan(with_state, with_grads=False), {}, False)
 
     def _expect_no_clipping(self) -> None:
         for group in self._context.groups:

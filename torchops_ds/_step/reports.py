@@ -2,11 +2,10 @@
 
 import math
 from collections.abc import Sequence
-from typing import Any
 
 import torch
 
-from .._rules.batch import Batch
+from .._rules.bucket import Bucket, Controls, consecutive_runs
 from .._tensors import lasting_tensors
 from .._values import Group
 from .skips import SkipWatch, count_if_skipped
@@ -17,7 +16,7 @@ NOT_STEPPED = -1.0  # no rule reports a negative number
 class Reports:
     @lasting_tensors()
     def __init__(self, owner: str, for_each_param: bool, skipped: int = 0) -> None:
-        self._watch, self._for_each_param = SkipWatch(owner, skipped), for_each_param
+        self.watch, self._for_each_param = SkipWatch(owner, skipped), for_each_param
         self.grad_norm = torch.full((), math.nan, dtype=torch.float32, device="cpu")
         self.skipped = torch.full((), skipped, dtype=torch.int64, device="cpu")
         self.of_params: torch.Tensor | None = None
@@ -43,28 +42,22 @@ class Reports:
     def skipped_so_far(self) -> int:
         return 0 if self.skipped.is_meta else int(self.skipped)
 
-    def note_controls(self, controls: dict[str, Any]) -> None:
+    def note_controls(self, controls: Controls) -> None:
         found_inf, norm = controls.get("found_inf"), controls.get("grad_norm")
         if norm is not None:
             self.grad_norm.copy_(norm, non_blocking=norm.is_cpu)
-        count_if_skipped(self.skipped, self._watch, found_inf, norm)
+        count_if_skipped(self.skipped, self.watch, found_inf, norm)
 
     def of_stepped_params(self) -> list[float]:
         values = [] if self.of_params is None else self.of_params.tolist()
         return [value for value in values if value != NOT_STEPPED]
 
 
-def write(of_params: torch.Tensor | None, batches: Sequence[Batch]) -> None:
-    """Copy what the batches' last stages have left into `of_params`."""
-    if of_params is None:
-        return
+def write(of_params: torch.Tensor, results: Sequence[tuple[Bucket, torch.Tensor | None]]) -> None:
+    """Copy what the kernel has returned for each bucket into `of_params`."""
     of_params.fill_(NOT_STEPPED)
-    for batch in batches:
-        # Slice by slice: an index tensor would have to be sent to the device in every step.
-        numbers, start = batch.numbers, 0
-        ends = [len(numbers)]
-        if numbers[-1] - numbers[0] >= len(numbers):
-            ends = [i for i in range(1, len(numbers)) if numbers[i] != numbers[i - 1] + 1] + ends
-        for end in ends:
-            of_params[numbers[start] : numbers[start] + end - start].copy_(batch.passed[start:end])
-            start = end
+    for bucket, result in results:
+        assert result is not None
+        runs = consecutive_runs(bucket.members)
+        for (first, end), part in zip(runs, result.split([b - a for a, b in runs]), strict=True):
+            of_params[first:end].copy_(part)

@@ -1,28 +1,18 @@
 """Counts skipped steps where the parameters are, and warns when training has stalled."""
 
-import itertools
 import math
 import warnings
-import weakref
 
 import torch
 
-SCHEMA = "_watch_skips_(Tensor(a!) count, SymInt number) -> ()"
-"""A graph runs no Python but an op's. This one claims to write, so that it is kept."""
-
 WINDOW = 50
 """So many skipped steps in a row are more than a GradScaler needs to find its scale."""
-
-_numbers = itertools.count()
-_watches: "weakref.WeakValueDictionary[int, SkipWatch]" = weakref.WeakValueDictionary()
 
 
 class SkipWatch:
     """Looks at the count once in WINDOW steps, and on CUDA does not wait for it even then."""
 
     def __init__(self, owner: str, count: int) -> None:
-        self.number = next(_numbers)  # what a compiled graph knows this object by
-        _watches[self.number] = self
         self._owner, self._steps, self._stalled = owner, 0, False
         self._last_count = count
         self._window = WINDOW  # the steps between the last two looks
@@ -66,12 +56,5 @@ def count_if_skipped(
         return
     first, *others = [v.reshape(()).to(count.device, non_blocking=v.is_cpu) for v in verdicts]
     count.add_(~(first & others[0]) if others else ~first)
-    if torch.compiler.is_compiling():
-        torch.ops.deepspeed._watch_skips_.default(count, watch.number)
-    else:
-        watch.observe(count)
-
-
-def _watch_skips_(count: torch.Tensor, number: int) -> None:
-    if (watch := _watches.get(number)) is not None:
+    if not torch.compiler.is_compiling():  # a graph looks at the start of its next step
         watch.observe(count)

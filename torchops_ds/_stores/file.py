@@ -16,14 +16,16 @@ from typing import Any
 import torch
 
 from .._checks import refuse
+from .._codecs import Floats
+from .._operands import Format, Operands
 from .._tensors import dense_strides
 from .memory import Need, Store
+from .ring import BufferRing, Visit
 from .staged import Rows, StagedStore, joined
 from .state_file import StateFile
-from .stream import Stream, Visit
-from .task import Part, Task, Work, ordered_like, stays_whole
+from .task import Task, Work
 from .transfer import HostTransfer
-from .windows import PAGE, Job, Piece, Window
+from .windows import PAGE, Piece, Window, cut_into_windows, in_the_file
 
 _MOST_FILES = 8
 
@@ -40,7 +42,7 @@ class FileStore(StagedStore):
         self._files: weakref.WeakSet[StateFile] = weakref.WeakSet()
         self._newest: StateFile | None = None
         self._small = Store()
-        self._stream = Stream(budget)
+        self._ring = BufferRing(budget)
 
     def reserve(self, needs: Sequence[Need]) -> StateFile:
         """A file with room for these."""
@@ -52,7 +54,7 @@ class FileStore(StagedStore):
         return self._newest
 
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
-        made, jobs = [], []
+        made, filled = [], []
         file = self.reserve(needs) if any(need.nbytes for need in needs) else None
         for need in needs:
             if file is None or not need.nbytes:  # torch.save would take it for the next array
@@ -63,14 +65,16 @@ class FileStore(StagedStore):
                 value = need.value
                 if not torch.is_tensor(value):
                     value = torch.full((), value, dtype=need.dtype, device="cpu")
-                jobs.append(Job([value.expand(array.shape)], array, self._places_of([array])))
+                # The value takes a gradient's place, so that it is cut along with the array.
+                format, value = Format([Floats("", need.dtype)]), value.expand(array.shape)
+                filled.append(Operands(format, array, value, torch.zeros(()), [array], array))
 
         def fill(window: Window, buffer: torch.Tensor) -> None:
             buffer.zero_()
             for piece in window.pieces:
-                piece.arrays(buffer)[0].copy_(piece.tensors[0])
+                piece.in_buffer(buffer).state[0].copy_(piece.operands.grad)
 
-        self._pass(jobs, fill, read=False)
+        self._pass([Task(filled, lambda _: None)], fill, read=False)
         return made
 
     def make_small(self, needs: Sequence[Need]) -> list[torch.Tensor]:
@@ -83,54 +87,45 @@ class FileStore(StagedStore):
         )
         return not array.numel() or (same_order and self.locate(array) is not None)
 
-    def run(self, tasks: Sequence[Task]) -> list[Any]:
-        jobs, owners = [], []
-        for number, task in enumerate(tasks):
-            for member, (tensors, arrays) in enumerate(task.members()):
-                like, whole = ordered_like(task, tensors, arrays), stays_whole(task, tensors)
-                jobs.append(Job(tensors, like, self._places_of(arrays), whole))
-                owners.append((number, member))
-        places = [place for job in jobs for place, _ in job.arrays if place]
+    def run(self, tasks: Sequence[Task]) -> list[torch.Tensor | None]:
+        arrays = (x for task in tasks for member in task.members for x in in_the_file(member))
+        places = [*map(self.locate, arrays)]
         if len(set(places)) < len(places):  # one would be read before the other is written
             refuse(self._owner, "state", "memory of its own for each parameter", "a shared tensor")
         results: Rows = [[] for _ in tasks]
 
-        def parts(pieces: Iterable[Piece], buffer: torch.Tensor) -> list[Part]:
-            return [
-                Part(owners[p.job][1], p.position, p.last, p.tensors, p.arrays(buffer))
-                for p in pieces
-            ]
+        def work_in(pieces: Iterable[Piece], buffer: torch.Tensor) -> list[Work]:
+            shares = itertools.groupby(pieces, lambda piece: piece.task)
+            return [(task, [piece.in_buffer(buffer) for piece in some]) for task, some in shares]
 
-        def visit_devices(
-            shares: list[tuple[int, list[Piece]]], host: torch.Tensor
-        ) -> Generator[Work, None, None]:
-            for device, here in itertools.groupby(shares, lambda s: s[1][0].tensors[0].device):
+        def visit_devices(window: Window, host: torch.Tensor) -> Generator[Work, None, None]:
+            for device, here in itertools.groupby(
+                window.pieces, lambda x: x.operands.weight.device
+            ):
                 buffer = host.to(device)
-                yield from ((number, parts(pieces, buffer)) for number, pieces in here)
+                yield from work_in(here, buffer)
                 if buffer is not host:
                     host.copy_(buffer)
 
         def update(window: Window, host: torch.Tensor) -> None:
-            found = itertools.groupby(window.pieces, lambda piece: owners[piece.job][0])
-            shares = [(number, list(pieces)) for number, pieces in found]
             if self.offloads:
-                work = self._transfer.on_host(
-                    tasks, [(n, parts(pieces, host)) for n, pieces in shares]
-                )
+                work = self._transfer.on_host(tasks, work_in(window.pieces, host))
             else:
-                work = visit_devices(shares, host)
+                work = visit_devices(window, host)
             self._run_each(tasks, work, results)
 
-        self._pass(jobs, update)
+        self._pass(tasks, update)
         return joined(results)
 
-    def is_untidy(self) -> bool:
-        return super().is_untidy() or (self._places_since > 0 and len(self._files) > _MOST_FILES)
+    def needs_compacting(self) -> bool:
+        return super().needs_compacting() or (
+            self._places_since > 0 and len(self._files) > _MOST_FILES
+        )
 
-    def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
+    def compact(self, arrays: Iterable[torch.Tensor]) -> None:
         arrays = list(arrays)
-        self._small.tidy(arrays)
-        super().tidy(arrays)
+        self._small.compact(arrays)
+        super().compact(arrays)
         in_use = {place.pack for place in self._places.values()}
         if self._newest is not None and self._newest.used and self._newest not in in_use:
             self._newest = None
@@ -149,22 +144,20 @@ class FileStore(StagedStore):
             self._expect_none_live(saved)
             state.clear()
             self._remove_files()
-            self._spoiled = False
+            self._failed_mid_step = False
         return self
 
     def close(self) -> None:
         self._closed = True
-        self._stream.close()
+        self._ring.close()
         self._transfer.close()
         self._remove_files()
 
-    def _places_of(self, arrays: Sequence[torch.Tensor]) -> list[Any]:
-        return [(self.locate(array) if array.numel() else None, array.dtype) for array in arrays]
-
-    def _pass(self, jobs: Sequence[Job], visit: Visit, read: bool = True) -> None:
+    def _pass(self, tasks: Sequence[Task], visit: Visit, read: bool = True) -> None:
         self._expect_open()
         with torch.no_grad(), self._streaming:
-            self._stream.run(jobs, visit, read)
+            windows = cut_into_windows(tasks, self._ring.window_bytes, self.place_of_storage)
+            self._ring.run(windows, visit, read)
 
     def _to_move(self, by_pack: dict[Any, list[torch.Tensor]]) -> list[list[torch.Tensor]]:
         """Wasteful files, and small ones once there are many, become one."""
@@ -186,7 +179,7 @@ class FileStore(StagedStore):
     def _expect_open(self) -> None:
         if self._closed:
             raise ValueError(f"{self._owner}: expected an open optimizer, got a closed one")
-        if self._stream.engine.inherited:
+        if self._ring.engine.inherited:
             raise RuntimeError(
                 f"{self._owner}: its files belong to the process that made it; make a new "
                 "optimizer after fork()"

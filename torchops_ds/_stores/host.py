@@ -7,7 +7,7 @@ import torch
 
 from .memory import Need, Store
 from .staged import Rows, StagedStore, joined
-from .task import Part, Task
+from .task import Task
 from .transfer import HostTransfer
 
 
@@ -24,17 +24,14 @@ class HostStore(StagedStore):
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         return array.is_cpu
 
-    def run(self, tasks: Sequence[Task]) -> list[Any]:
-        work = [
-            (number, [Part(index, 0, True, *member) for index, member in enumerate(task.members())])
-            for number, task in enumerate(tasks)
-        ]
+    def run(self, tasks: Sequence[Task]) -> list[torch.Tensor | None]:
+        work = [(number, task.members) for number, task in enumerate(tasks)]
         results: Rows = [[] for _ in tasks]
         self._run_each(tasks, self._transfer.on_host(tasks, work), results)
         return joined(results)
 
     def for_load(self, saved: Iterable[torch.Tensor], state: dict[Any, Any]) -> Store:
-        if not self._spoiled:
+        if not self._failed_mid_step:
             return self
         self._expect_none_live(saved)
         return HostStore(self._owner, self.budget)

@@ -23,7 +23,6 @@ from .task import Task
 
 _LARGEST_PACK = 256 << 20  # bounds what moving one costs, and what a stray view keeps alive
 _LEAST_ALIVE = 0.75
-_SMALL_PACK = _LARGEST_PACK // 16
 
 
 class Need(NamedTuple):
@@ -80,7 +79,7 @@ class Store:
 
     def __init__(self) -> None:
         self._places: weakref.WeakKeyDictionary[Any, Location] = weakref.WeakKeyDictionary()
-        self._places_when_tidy = self._places_since = 0
+        self._places_when_compact = self._places_since = 0
         self._buffers: dict[int, torch.Tensor] = {}
         self._counted = torch.empty(0, device="cpu")
 
@@ -109,51 +108,51 @@ class Store:
     def packs(self) -> list[torch.Tensor]:
         return list(self._buffers.values())
 
-    def has_storage_of(self, tensor: torch.Tensor) -> bool:
-        return tensor.untyped_storage() in self._places
+    def place_of_storage(self, tensor: torch.Tensor) -> Location | None:
+        """Where the array lies that `tensor` is a view of, if that is one of this store's."""
+        return self._places.get(tensor.untyped_storage())
 
     def locate(self, tensor: torch.Tensor) -> Location | None:
         """Where an array of this store lies. None for any other tensor."""
         if type(tensor) is not torch.Tensor or tensor.layout != torch.strided:
             return None
-        place = self._places.get(tensor.untyped_storage())
+        place = self.place_of_storage(tensor)
         return place if place and tensor.data_ptr() == place.pack.address + place.offset else None
 
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         """Whether a task can have `array` where it lies, beside a tensor `like` this."""
         return True
 
-    def run(self, tasks: Sequence[Task]) -> list[Any]:
-        """Bring each task's arrays and tensors together, run it, and return its result."""
-        return [task.run() for task in tasks]
+    def run(self, tasks: Sequence[Task]) -> list[torch.Tensor | None]:
+        """Bring each task's weights and state together, run it, and return its result."""
+        return [task.update(task.members) for task in tasks]
 
     def stepping(self) -> contextlib.AbstractContextManager[None]:
         """A context around every `run` of one step."""
         return contextlib.nullcontext()
 
-    def is_untidy(self) -> bool:
-        """Whether an array has gone since `tidy`, or so many have come that some may be spare.
+    def needs_compacting(self) -> bool:
+        """Whether an array has gone since `compact`, or so many have come that some may be spare.
 
         Not after every new array, or parameters that come one by one would take quadratic time.
         """
-        known = self._places_when_tidy + self._places_since
-        return len(self._places) != known or self._places_when_tidy < _LEAST_ALIVE * known
+        known = self._places_when_compact + self._places_since
+        return len(self._places) != known or self._places_when_compact < _LEAST_ALIVE * known
 
-    def tidy(self, arrays: Iterable[torch.Tensor], merge: bool = False) -> None:
-        """Give back the room of what is not among `arrays`, and maybe `merge` the small packs."""
+    def compact(self, arrays: Iterable[torch.Tensor]) -> None:
+        """Give back the room of what is not among `arrays`."""
         by_pack = defaultdict(list)
         for array in arrays:
             if place := self.locate(array):
                 by_pack[place.pack].append(array)
-        small = [a for pack, each in by_pack.items() if pack.size < _SMALL_PACK for a in each]
-        for moving in [small] if merge else self._to_move(by_pack):
+        for moving in self._to_move(by_pack):
             with contextlib.suppress(OSError, RuntimeError):  # without room, it stays where it is
                 copies = self.make([Need(array, array.dtype, array) for array in moving])
                 for array, copy in zip(moving, copies, strict=True):
                     array.data = copy  # in place, for whoever else holds the tensor
         alive = {array.untyped_storage() for members in by_pack.values() for array in members}
         self._places = weakref.WeakKeyDictionary({key: self._places[key] for key in alive})
-        self._places_when_tidy, self._places_since = len(self._places), 0
+        self._places_when_compact, self._places_since = len(self._places), 0
 
     def expect_whole(self) -> None:
         """Raise unless the state can be used."""

@@ -1,8 +1,7 @@
-"""What the stores share that take a step part by part, and so can stop halfway."""
+"""What the stores share that take a step piece by piece, and so can stop halfway."""
 
 import contextlib
 from collections.abc import Generator, Iterable, Iterator, Sequence
-from typing import Any
 
 import torch
 
@@ -16,7 +15,7 @@ Rows = list[list[torch.Tensor]]
 """For each task, the results of its runs so far."""
 
 
-def joined(results: Rows) -> list[Any]:
+def joined(results: Rows) -> list[torch.Tensor | None]:
     return [torch.cat(rows) if rows else None for rows in results]
 
 
@@ -25,7 +24,7 @@ class StagedStore(Store):
 
     def __init__(self, owner: str, budget: int) -> None:
         super().__init__()
-        self.budget, self._owner, self._spoiled = budget, owner, False
+        self.budget, self._owner, self._failed_mid_step = budget, owner, False
 
     @contextlib.contextmanager
     def stepping(self) -> Iterator[None]:
@@ -34,19 +33,19 @@ class StagedStore(Store):
         threads = host_threads() if self.offloads else contextlib.nullcontext()
         with threads, lasting_tensors():  # the buffers outlast the step
             yield
-            self._spoiled = False
+            self._failed_mid_step = False
 
     def expect_whole(self) -> None:
-        if self._spoiled:
+        if self._failed_mid_step:
             refuse_after_half_a_step(self._owner)
 
     def _run_each(
         self, tasks: Sequence[Task], work: Generator[Work, None, None], results: Rows
     ) -> None:
         with contextlib.closing(work):
-            for number, parts in work:
-                self._spoiled = True
-                if (result := tasks[number].run(parts)) is not None:
+            for number, members in work:
+                self._failed_mid_step = True
+                if (result := tasks[number].update(members)) is not None:
                     results[number].append(result)
 
     def _expect_none_live(self, saved: Iterable[torch.Tensor]) -> None:

@@ -12,12 +12,13 @@ from typing import NamedTuple
 
 import torch
 
+from .._operands import Operands
 from .._tensors import dense_strides
-from .task import Part, Task, Work, cut_into_runs, ordered_like, stays_whole
+from .task import Task, Work
 
 # One is being updated, two are on their way down, and one is on its way up.
 _BUFFERS, _AHEAD = 4, 2
-# Nothing overlaps the first load's copy or the last one's, and each load costs time in Python.
+# Aim for 8 loads, so that copies overlap compute, of at least 2 MiB each, to amortize Python.
 _FEWEST_LOADS, _SMALLEST_LOAD = 8, 2 << 20
 _ALIGNMENT = 64
 
@@ -63,48 +64,38 @@ class _Buffer:
 
 class _Load(NamedTuple):
     task: int
-    parts: list[Part]
-    """Their tensors lie in `buffer`."""
+    members: list[Operands]
+    """Their weights and gradients lie in `buffer`."""
     buffer: _Buffer
     arrived: torch.Event | None
     way_back: torch.Stream | None
     weights: list[Copy]
 
 
-def _must_come(task: Task, parts: Sequence[Part]) -> bool:
-    return not (task.runs_on_the_device or parts[0].tensors[0].is_cpu)
+def _must_come(task: Task) -> bool:
+    return not (task.runs_on_the_device or task.members[0].weight.is_cpu)
 
 
-def _travelling(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
+def _travelling(member: Operands) -> list[torch.Tensor]:
     """An offloaded gradient is on the host already."""
-    return [tensor for tensor in tensors if tensor.device == tensors[0].device]
+    return [member.weight] if member.grad.is_cpu else [member.weight, member.grad]
 
 
 def _room(tensors: Sequence[torch.Tensor]) -> int:
-    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in _travelling(tensors))
+    return sum(-(-tensor.nbytes // _ALIGNMENT) * _ALIGNMENT for tensor in tensors)
 
 
-def _pieces(task: Task, part: Part, most_bytes: int) -> Iterator[Part]:
-    tensors, arrays = part.tensors, part.arrays
-    if stays_whole(task, tensors):
-        yield part
-        return
-    most = most_bytes // sum(x.itemsize for x in _travelling(tensors)) // task.block * task.block
-    count = len(tensors)
-    position, end = part.position, part.position + tensors[0].numel()
-    for run in cut_into_runs([*tensors, *arrays], ordered_like(task, tensors, arrays), most):
-        following = position + run[0].numel()
-        yield Part(part.member, position, part.last and following == end, run[:count], run[count:])
-        position = following
-
-
-def _shares(task: Task, parts: Sequence[Part], most_bytes: int) -> Iterator[tuple[list[Part], int]]:
-    """The parts and the bytes of each load. Only one piece that must stay whole can take more."""
-    share: list[Part] = []
+def _shares(
+    task: Task, members: Sequence[Operands], most_bytes: int
+) -> Iterator[tuple[list[Operands], int]]:
+    """The pieces and the bytes of each load. Only one that cannot be cut smaller can take more."""
+    share: list[Operands] = []
     size = 0
-    for part in parts:
-        for piece in _pieces(task, part, most_bytes):
-            room = _room(piece.tensors)
+    for member in members:
+        for piece in task.pieces(
+            member, most_bytes // sum(x.itemsize for x in _travelling(member))
+        ):
+            room = _room(_travelling(piece))
             if share and size + room > most_bytes:
                 yield share, size
                 share, size = [], 0
@@ -115,7 +106,7 @@ def _shares(task: Task, parts: Sequence[Part], most_bytes: int) -> Iterator[tupl
 
 
 class HostTransfer:
-    """Moves one load of parts after another through a ring of pinned buffers."""
+    """Moves one load of pieces after another through a ring of pinned buffers."""
 
     def __init__(self, budget: int) -> None:
         # Torch rounds pinned memory up to a power of two.
@@ -128,21 +119,19 @@ class HostTransfer:
 
         When this ends or is closed, what follows on the current streams waits for those copies.
         """
-        away = [(number, parts) for number, parts in work if _must_come(tasks[number], parts)]
-        yield from (
-            (number, parts) for number, parts in work if not _must_come(tasks[number], parts)
-        )
-        total = sum(_room(part.tensors) for _, parts in away for part in parts)
+        away = [(number, members) for number, members in work if _must_come(tasks[number])]
+        yield from ((number, members) for number, members in work if not _must_come(tasks[number]))
+        total = sum(_room(_travelling(each)) for _, members in away for each in members)
         most_bytes = min(max(total // _FEWEST_LOADS, _SMALLEST_LOAD), self._buffer_bytes)
         arriving: collections.deque[_Load] = collections.deque()
         with contextlib.ExitStack() as endings:
-            for device in {parts[0].tensors[0].device for _, parts in away}:
+            for device in {members[0].weight.device for _, members in away}:
                 if device not in self._streams:
                     self._streams[device] = SideStreams(device)
                 self._streams[device].begin()
                 endings.callback(self._streams[device].end)
-            for number, parts in away:
-                for share, size in _shares(tasks[number], parts, most_bytes):
+            for number, members in away:
+                for share, size in _shares(tasks[number], members, most_bytes):
                     arriving.append(self._fetch(number, share, size))
                     while len(arriving) > (_AHEAD if size <= self._buffer_bytes else 0):
                         yield from self._serve(arriving.popleft())
@@ -152,8 +141,8 @@ class HostTransfer:
     def close(self) -> None:
         self._buffers.clear()
 
-    def _fetch(self, number: int, parts: list[Part], size: int) -> _Load:
-        streams = self._streams[parts[0].tensors[0].device]
+    def _fetch(self, number: int, members: list[Operands], size: int) -> _Load:
+        streams = self._streams[members[0].weight.device]
         if size > self._buffer_bytes:
             buffer, down, up = _Buffer(size, pinned=False), None, None
         else:
@@ -162,24 +151,21 @@ class HostTransfer:
             buffer.emptied.synchronize() if down is None else down.wait_event(buffer.emptied)
         copies: list[Copy] = []
         staged, weights, start = [], [], 0
-        for part in parts:
-            on_host, strides = [], dense_strides(part.tensors[0])
-            for tensor in part.tensors:
-                if tensor.device != part.tensors[0].device:
-                    on_host.append(tensor)
-                    continue
+        for member in members:
+            on_host, strides = [member.weight, member.grad], dense_strides(member.weight)
+            for i, tensor in enumerate(_travelling(member)):
                 raw = buffer.bytes[start : start + tensor.nbytes]
-                on_host.append(raw.view(tensor.dtype).as_strided(tensor.shape, strides))
-                copies.append((on_host[-1], tensor))
+                on_host[i] = raw.view(tensor.dtype).as_strided(tensor.shape, strides)
+                copies.append((on_host[i], tensor))
                 start += _room([tensor])
-            staged.append(part._replace(tensors=on_host))
-            weights.append((part.tensors[0], on_host[0]))
+            staged.append(member._replace(weight=on_host[0], grad=on_host[1]))
+            weights.append((member.weight, on_host[0]))
         return _Load(number, staged, buffer, _start(down, copies), up, weights)
 
     def _serve(self, load: _Load) -> Iterator[Work]:
         if load.arrived is not None:
             load.arrived.synchronize()
-        yield load.task, load.parts
+        yield load.task, load.members
         load.buffer.emptied = _start(load.way_back, load.weights)
 
     def _next_buffer(self, pinned: bool) -> _Buffer:

@@ -2,54 +2,48 @@
 
 import dataclasses
 import mmap
-from collections.abc import Iterable, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import NamedTuple
 
 import torch
 
-from .._tensors import dense_strides
+from .._operands import Operands
 from .memory import Location
 from .state_file import StateFile
-from .task import cut_into_runs
+from .task import Task
 
 PAGE = mmap.PAGESIZE
+
+Locate = Callable[[torch.Tensor], Location | None]
 
 
 def whole_pages(nbytes: int) -> int:
     return -(-nbytes // PAGE) * PAGE
 
 
-class Job(NamedTuple):
-    tensors: Sequence[torch.Tensor]
-    """They are cut along with the arrays, which lie in the memory order of `like`."""
-    like: torch.Tensor
-    arrays: Sequence[tuple[Location, torch.dtype]]
-    whole: bool = False
-    """Whether it must stay in one piece, with its dimensions in their order."""
+def in_the_file(member: Operands) -> list[torch.Tensor]:
+    pairs = zip(member.format.arrays, member.state, strict=True)
+    return [tensor for array, tensor in pairs if not array.is_small() and tensor.numel()]
 
-    def nbytes(self, numel: int) -> int:
-        """The room that this many elements of every array take."""
-        return sum(whole_pages(numel * dtype.itemsize) for _, dtype in self.arrays)
+
+def _room(member: Operands) -> int:
+    return sum(whole_pages(array.nbytes) for array in in_the_file(member))
 
 
 class Piece(NamedTuple):
-    """A run of one job's elements, in the order of the file."""
+    task: int
+    operands: Operands
+    starts: dict[int, int]
+    """By the id of each array that maps the file, where its bytes are in the buffer."""
 
-    job: int
-    position: int
-    last: bool
-    tensors: list[torch.Tensor]
-    starts: list[tuple[int, torch.dtype]]
-    """Where the run of each array is in the buffer."""
-    strides: Sequence[int] | None
-    """Those of the arrays, unless they are row-major."""
+    def in_buffer(self, buffer: torch.Tensor) -> Operands:
+        def staged(array: torch.Tensor) -> torch.Tensor:
+            if (start := self.starts.get(id(array))) is None:
+                return array if array.numel() else array.to(buffer.device)
+            flat = buffer[start : start + array.nbytes].view(array.dtype)
+            return flat.as_strided(array.shape, array.stride())
 
-    def arrays(self, buffer: torch.Tensor) -> list[torch.Tensor]:
-        shape, numel = self.tensors[0].shape, self.tensors[0].numel()
-        runs = [buffer[at : at + numel * dtype.itemsize].view(dtype) for at, dtype in self.starts]
-        if self.strides is None:
-            return [run.view(shape) for run in runs]
-        return [run.as_strided(shape, self.strides) for run in runs]
+        return self.operands._replace(state=[*map(staged, self.operands.state)])
 
 
 @dataclasses.dataclass
@@ -68,18 +62,16 @@ class Window:
         self.extents: list[Extent] = []
         self.size = 0
 
-    def add(self, number: int, job: Job, position: int, tensors: list[torch.Tensor]) -> None:
-        numel = tensors[0].numel()
-        strides = dense_strides(job.like) if job.whole else None
-        piece = Piece(number, position, position + numel == job.like.numel(), tensors, [], strides)
-        for place, dtype in job.arrays:
-            piece.starts.append((self.size, dtype))
-            if numel:
-                offset, size = place.offset + position * dtype.itemsize, numel * dtype.itemsize
-                if piece.last and offset % PAGE == 0:
-                    size = whole_pages(size)  # with its padding, so that it joins the next array
-                self._append(Extent(place.pack, offset, self.size, size))
-        self.pieces.append(piece)
+    def add(self, task: int, piece: Operands, locate: Locate) -> None:
+        self.pieces.append(Piece(task, piece, starts := {}))
+        for array in in_the_file(piece):
+            place, whole = locate(array), array.untyped_storage()
+            assert place is not None
+            offset, size = array.data_ptr() - place.pack.address, array.nbytes
+            if offset + size == place.offset + whole.nbytes() and offset % PAGE == 0:
+                size = whole_pages(size)  # with its padding, so that it joins the next array
+            starts[id(array)] = self.size
+            self._append(Extent(place.pack, offset, self.size, size))
 
     def _append(self, new: Extent) -> None:
         self.size += whole_pages(new.size)
@@ -94,27 +86,23 @@ class Window:
             self.extents.append(new)
 
 
-def _runs(job: Job, window_bytes: int) -> Iterable[list[torch.Tensor]]:
-    if job.whole:
-        return [list(job.tensors)]
-    most = job.like.numel()
-    if job.nbytes(most) > window_bytes:
-        # So many elements fill whole pages in every array.
-        unit = PAGE // min(dtype.itemsize for _, dtype in job.arrays)
-        most = max(window_bytes // job.nbytes(unit), 1) * unit
-    return cut_into_runs(job.tensors, job.like, most)
+def _most_elements(member: Operands, window_bytes: int) -> int:
+    if _room(member) <= window_bytes:
+        return member.weight.numel()
+    widths = [x.dtype.itemsize / x.block for x in member.format.arrays if not x.is_small()]
+    unit = int(PAGE / min(widths))  # so many elements fill whole pages in every array
+    return max(int(window_bytes / sum(widths)) // unit, 1) * unit
 
 
-def cut_into_windows(jobs: Sequence[Job], window_bytes: int) -> Iterator[Window]:
+def cut_into_windows(tasks: Sequence[Task], window_bytes: int, locate: Locate) -> Iterator[Window]:
     """Only a window with a single piece can be larger than `window_bytes`."""
     window = Window()
-    for number, job in enumerate(jobs):
-        position = 0
-        for run in _runs(job, window_bytes):
-            if window.pieces and window.size + job.nbytes(run[0].numel()) > window_bytes:
-                yield window
-                window = Window()
-            window.add(number, job, position, run)
-            position += run[0].numel()
+    for number, task in enumerate(tasks):
+        for member in task.members:
+            for piece in task.pieces(member, _most_elements(member, window_bytes)):
+                if window.pieces and window.size + _room(piece) > window_bytes:
+                    yield window
+                    window = Window()
+                window.add(number, piece, locate)
     if window.pieces:
         yield window

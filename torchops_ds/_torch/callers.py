@@ -3,14 +3,11 @@
 Each function says why there is no other way. They know their callers by public names alone.
 """
 
-import contextlib
 import sys
 import traceback
 from collections.abc import Iterator
 from types import FrameType
 from typing import Any
-
-import torch
 
 _STATE_DICT_MODULE = "torch.distributed.checkpoint.state_dict"
 
@@ -67,21 +64,3 @@ def is_accelerate_placing_state() -> bool:
     """
     kind = getattr(sys.modules.get("accelerate.optimizer"), "AcceleratedOptimizer", None)
     return kind is not None and any(f.f_code.co_name == "__init__" for f in _frames_beside(kind))
-
-
-def loss_scales() -> Iterator[torch.Tensor]:
-    """The scale of each GradScaler that a caller holds in a variable, or in an attribute of one.
-
-    Nothing leads from a scaled loss to its scaler, which meets the optimizer only after backward.
-    """
-    frames = list(_frames())
-    scopes = {id(scope): scope for frame in frames for scope in (frame.f_locals, frame.f_globals)}
-    variables = [value for scope in scopes.values() for value in list(scope.values())]
-    attributes: list[Any] = []
-    for holder in (each for each in variables if not issubclass(type(each), type | type(sys))):
-        with contextlib.suppress(AttributeError):  # not `vars`, which would run the holder's code
-            attributes += object.__getattribute__(holder, "__dict__").values()
-    for value in (*variables, *attributes):
-        is_a_scaler = issubclass(type(value), torch.amp.GradScaler) and value.is_enabled()
-        if is_a_scaler and value._scale is not None:
-            yield value._scale

@@ -47,10 +47,6 @@ def mark_static_address(tensor: torch.Tensor) -> None:
     torch._dynamo.mark_static_address(tensor, guard=False)
 
 
-def mark_length_dynamic(vector: torch.Tensor) -> None:
-    torch._dynamo.maybe_mark_dynamic(vector, 0)
-
-
 class TracedFrame:
     """The function that Dynamo is tracing now."""
 
@@ -72,12 +68,12 @@ class TracedFrame:
         named = getattr(backend, "compiler_name", "") == "cudagraphs"
         return named or bool(options and options.get("triton.cudagraphs"))
 
-    def restart_if(self, objects_to: Callable[[dict[str, Any]], bool]) -> None:
-        """After tracing, ask about the graph's inputs, by the expressions that give them."""
+    def restart_if(self, objects_to: Callable[[list[object]], bool]) -> None:
+        """After tracing, ask about the graph's inputs."""
 
         def finalize(_: Any) -> None:
             inputs = self._tracer.output.graphargs
-            if objects_to({each.source.name: each.example for each in inputs if each.source}):
+            if objects_to([each.example for each in inputs if each.source]):
                 self.identity.clear()  # the next trace takes another way
                 raise torch._dynamo.exc.RestartAnalysis
 

@@ -73,6 +73,11 @@ def is_intercepted() -> bool:
     return torch._C._len_torch_dispatch_stack() > 0 or torch._C._is_tracing()
 
 
+def is_traced() -> bool:
+    """Whether that or a compiler does, so that no tensor's value may be read."""
+    return torch.compiler.is_compiling() or is_intercepted()
+
+
 def unintercepted() -> Any:
     """A context in which ops run on real tensors, unseen by such modes."""
     return torch.utils._python_dispatch._disable_current_modes()

@@ -1,5 +1,6 @@
 """What `torch.optim.Optimizer`, its schedulers and GradScaler keep on an optimizer."""
 
+import gc
 import sys
 from collections.abc import Callable
 from typing import Any, TypeVar
@@ -42,3 +43,9 @@ def load_hooks(optimizer: Any) -> tuple[list[Callable[..., Any]], list[Callable[
 def has_step_pre_hooks(optimizer: Any) -> bool:
     shared = sys.modules[torch.optim.Optimizer.__module__]._global_optimizer_pre_hooks
     return bool(optimizer._optimizer_step_pre_hooks or shared)
+
+
+def loss_scales() -> list[torch.Tensor]:
+    """The scale of each GradScaler that has scaled a loss."""
+    scalers = (each for each in gc.get_objects() if issubclass(type(each), torch.amp.GradScaler))
+    return [each._scale for each in scalers if getattr(each, "_scale", None) is not None]

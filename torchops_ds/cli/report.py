@@ -6,7 +6,7 @@ import platform
 import torch
 
 from .. import _C, __version__, _cuda, _library
-from .._declarations import PACKED_OPS
+from .._declarations import PACKED_OP
 from .table import format_table
 
 _BACK_ENDS = {"CPU": "CPU", "CUDA": "CUDA", "PrivateUse1": "PrivateUse1", "fake": "Meta"}
@@ -26,7 +26,7 @@ def run(arguments: argparse.Namespace) -> int:
         ("threads", str(torch.get_num_threads())),
         ("CUDA kernels", _cuda.kernels.description),
     ]
-    names = [op for op in _library.op_names if op not in PACKED_OPS]
+    names = [op for op in _library.op_names if op != PACKED_OP]
     ops = [(op, *(_cell(op, key) for key in _BACK_ENDS.values())) for op in names]
     print(format_table(facts), format_table([("op", *_BACK_ENDS), *ops]), sep="\n\n")
     return 0

@@ -20,12 +20,15 @@ class _Group:
     """For each slot, the parameter, the gradient and the two moments."""
     stale: Named | None
 
-    def member(self, op: str, index: int, slot: int) -> _C.ZenFlowMember:
-        """Checked, and with the tensors' present addresses."""
-        tensors = [_on_host(op, *named) for named in self.slots[slot]]
-        stale = _on_host(op, *self.stale) if self.stale else None
-        _C.check_slot(op, tensors, stale or ("stale", None))
-        return _C.ZenFlowMember(index, tensors, stale)
+    def checked(self, op: str, slot: int, suffix: str = "") -> _C.DescribedCall:
+        """With the tensors' present addresses. The op `lamb` has a place for each of them."""
+        param, grad, *moments = self.slots[slot]
+        named = [param, self.stale or ("stale", torch.empty(0, device="cpu")), *moments, grad]
+        for name, tensor in named:
+            if not tensor.is_cpu or tensor.layout != torch.strided:
+                refuse(op, name, "a dense CPU tensor", f"{tensor.layout} on {tensor.device}")
+        labels = [op, *(name + suffix for name, _ in named)]
+        return _C.DescribedCall("lamb", [describe(tensor) for _, tensor in named], labels)
 
 
 @dataclass
@@ -37,12 +40,6 @@ class _Worker:
 
 _workers: Registry[_Worker] = Registry("handle", "zenflow_adam_create")
 _handles = itertools.count()
-
-
-def _on_host(op: str, name: str, tensor: torch.Tensor) -> tuple[str, _C.Described]:
-    if not tensor.is_cpu or tensor.layout != torch.strided:
-        refuse(op, name, "a dense CPU tensor", f"{tensor.layout} on {tensor.device}")
-    return name, describe(tensor)
 
 
 def zenflow_adam_create(optimizer_id: int, cores: Iterable[int]) -> int:
@@ -77,7 +74,7 @@ def zenflow_adam_register_group(
     ]
     group = _Group(slots, None if stale is None or stale.numel() == 0 else ("stale", stale))
     for slot in (0, 1):
-        group.member(op, len(worker.groups), slot)
+        group.checked(op, slot)
     worker.groups.append(group)
 
 
@@ -94,7 +91,9 @@ def zenflow_adam_run_worker(handle: int, address: int) -> None:
         for group in worker.groups
     ]
     try:
-        slots = [[[g.member(op, i, slot)] for i, g in enumerate(groups)] for slot in (0, 1)]
+        slots = [
+            [(g.checked(op, slot, f"[{i}]"), 0) for i, g in enumerate(groups)] for slot in (0, 1)
+        ]
     except ValueError as error:
         _C.zenflow_fail(op, address, str(error))
         raise

@@ -13,40 +13,33 @@ from typing import Any, ClassVar, TypeVar
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .. import _shards
-from .._checkpoint import float32_weights, load, save
-from .._checkpoint.after_load import AfterLoad
+from .._checkpoint import float32_weights, migrations, save
 from .._checkpoint.versions import FORMAT_VERSION
 from .._checks import refuse, switch
 from .._gradients import left_over
-from .._gradients.offload import GradientOffload
-from .._rules import options, unfinished
+from .._rules import options
+from .._rules.bucket import Controls
 from .._rules.rule_sets import RuleSet
 from .._state import seeds
-from .._state.buffers import codecs_for
-from .._state.entries import arrays_in, state_for
+from .._step import storage, upkeep
 from .._step.clipping import NormGroup
 from .._step.context import Context
-from .._step.execute import Norm, take_step
+from .._step.execute import Executor, Norm
 from .._step.explanation import Explanation, explain
+from .._step.graph_ops import Link, tokens
 from .._step.in_backward import StepInBackward
-from .._step.plan import Link, Planner, tokens
-from .._stores.file import FileStore
-from .._stores.host import HostStore
-from .._stores.memory import Need, Store
-from .._stores.stream import SMALLEST_BUDGET
+from .._step.tracing import Tracer
+from .._stores.ring import SMALLEST_BUDGET
 from .._stores.threads import host_threads
-from .._tensors import is_trained, lasting_tensors
+from .._tensors import lasting_tensors
 from .._torch import optimizers as protocols
 from .._torch.callers import enclosing_zero_redundancy_optimizer, is_accelerate_placing_state
 from .._torch.compiler import never_traced
+from .._torch.dispatcher import is_intercepted
 from .._values import Group, from_text, from_texts
 from ..swap._arguments import PathArgument, encoded_path, whole_number
 
 Self = TypeVar("Self")
-
-_MEANS_FALSE = "means_false"
-"""In a pickle without this key, `stochastic_rounding=False` is only what the default once was."""
 
 
 def _taking_text(constructor: Callable[..., None]) -> Any:
@@ -159,12 +152,11 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         self._given_for_all.update(offload_gradients=offload_gradients, **torchs)
         super().__init__(params, defaults)
         self._check_first_groups()
-        if folder is not None:
-            self._open_file(Path(os.fsdecode(folder)).absolute(), budget, offloads)
-        elif offloads:
-            self._offload(budget)
+        if folder is not None or offloads:
+            directory = None if folder is None else Path(os.fsdecode(folder)).absolute()
+            self._move_state(directory, budget, offloads)
         if offload_gradients:
-            self._offload_gradients()
+            storage.offload_gradients(self._context)
 
     def __init_subclass__(cls) -> None:
         """Our classes take strings, and their signatures show the options that they pass on."""
@@ -208,9 +200,13 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             )
         if context.gradient_offload is not None:
             self._step_with_host_gradients(grad_norm)
-            return loss
-        with contextlib.nullcontext() if torch.compiler.is_compiling() else context.lock:
-            take_step(context, self._planner.plan(), self._loss_scaling(), grad_norm)
+        elif torch.compiler.is_compiling():
+            self._tracer.step(self._loss_scaling(), grad_norm)
+        else:
+            with context.lock:
+                (self._tracer if is_intercepted() else self._executor).step(
+                    self._loss_scaling(), grad_norm
+                )
         return loss
 
     def step_in_backward(self) -> contextlib.AbstractContextManager[None]:
@@ -226,7 +222,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         >>> p.detach()
         tensor([0.9000, 0.9000])
         """
-        return StepInBackward(self, self._context, self._planner)
+        return StepInBackward(self, self._executor)
 
     def zero_grad(self, set_to_none: bool | None = None) -> None:
         """Reset the gradients, as torch's optimizers do.
@@ -243,7 +239,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         if set_to_none is None:
             set_to_none = self.param_groups[0].get("set_grad_none", True)
         if not torch.compiler.is_compiling():
-            self._context.follow_gradients()
+            upkeep.follow_gradients(self._context)
             left_over.forget(param for group in self.param_groups for param in group["params"])
             super().zero_grad(set_to_none)
             return
@@ -278,8 +274,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         except ValueError:
             self.param_groups.pop()
             raise
-        self._context.reports.fit(self.param_groups)
-        self._context.follow_gradients()
+        upkeep.note_groups(self._context, [param_group])
 
     @property
     def last_grad_norm(self) -> torch.Tensor | None:
@@ -329,8 +324,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         """
         context = self._context
         context.belong_to(self)
-        in_backward = context.has_been_in_backward if in_backward is None else in_backward
-        return explain(context, self._planner, self._given_for_all, in_backward)
+        in_backward = context.has_stepped_in_backward if in_backward is None else in_backward
+        return explain(context, self._executor.packer, self._given_for_all, in_backward)
 
     def state_dict(self) -> dict[str, Any]:
         """The state and the groups, in tensors and plain values. As in torch, the tensors are live.
@@ -342,13 +337,13 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context = self._context
 
         def make_storable(_: Any, saved: dict[str, Any]) -> None:
-            groups, on_host = context.groups_to_save(), context.store.on_host
+            groups, on_host = storage.groups_to_save(context), context.store.on_host
             save.make_storable(saved, groups, context.rules, context.copied_scales, on_host)
 
         self._settle()
         with self.register_state_dict_post_hook(make_storable, prepend=True):
             saved = super().state_dict()
-        if is_accelerate_placing_state() and context.is_state_in_place():  # it moves only dicts
+        if is_accelerate_placing_state() and storage.is_in_place(context):  # it moves only dicts
             saved["state"] = types.MappingProxyType(saved["state"])
         return saved
 
@@ -380,7 +375,8 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             saved = changed if (changed := hook(self, saved)) is not None else saved
         with self._context.lock, lasting_tensors():
             self._context.belong_to(self)
-            self._load(saved)
+            groups = [*map(self._normalized, self._groups_for(saved))]
+            storage.load_checkpoint(self, self._context, saved, groups, self._keep_options)
         for hook in after:
             hook(self)
 
@@ -407,7 +403,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
                 owner, model, weights, context.groups_by_param()
             )
             # For all: torch.distributed.checkpoint takes any state for the whole.
-            context.create_state(context.trained())
+            upkeep.create_state(context, context.trained())
             for param, value in values.items():
                 float32_weights.set_weight(param, self.state.get(param, {}), value)
 
@@ -453,57 +449,40 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
 
     def __getstate__(self) -> dict[str, Any]:
         self._settle()
-        store, names = self._context.store, ("_keep_options", protocols.SCALES_IN_STEP)
-        settings = {name: getattr(self, name) for name in (*names, *self._settings)}
-        settings.update({"skipped": self._context.reports.skipped_so_far(), _MEANS_FALSE: True})
-        if options.max_grad_norm(self.param_groups[0]):  # a process group cannot be pickled
-            settings["_norm_group"] = self._context.norm_group
-        if self._close_file is not None:
-            settings["swap"] = store.directory, store.budget, store.offloads
-        elif store.offloads:
-            settings["offload"] = store.budget
-        if self._context.gradient_offload is not None:
-            settings["offload_gradients"] = True
-        groups = self._context.groups_to_save()
-        if [g["rounding_seed"] for g in groups] != [g["rounding_seed"] for g in self.param_groups]:
-            settings["param_groups"] = groups
-        if store.on_host:  # a pickle names no class of ours but the optimizer's
-            settings["state"] = state_for(Store(), self.state)
-        return {**super().__getstate__(), **settings}
+        names = ("_keep_options", protocols.SCALES_IN_STEP, *self._settings)
+        settings = {name: getattr(self, name) for name in names} | migrations.MARKS_OF_A_PICKLE
+        return {**super().__getstate__(), **settings, **storage.to_pickle(self._context)}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        ours = ("swap", "offload", "offload_gradients", "skipped", "_norm_group", _MEANS_FALSE)
+        ours = (*storage.PICKLED, *migrations.MARKS_OF_A_PICKLE)
         super().__setstate__({key: value for key, value in state.items() if key not in ours})
         if "_context" not in vars(self):  # a copy; loading comes here too
             self._begin(state.get("skipped", 0))
             self._context.norm_group = state.get("_norm_group")
-            for group in [] if _MEANS_FALSE in state else [self.defaults, *self.param_groups]:
-                group["stochastic_rounding"] = group["stochastic_rounding"] or None
-        if "swap" in state:
-            self._open_file(*state["swap"])
-        elif "offload" in state:
-            self._offload(state["offload"])
+            migrations.upgrade_pickled_groups(state, [self.defaults, *self.param_groups])
+        if "swap" in state or "offload" in state:
+            self._move_state(*state.get("swap") or (None, state["offload"], True))
         if "offload_gradients" in state:
-            self._offload_gradients()
-        self._context.reports.fit(self.param_groups)
-        self._context.note_matrices(self.param_groups)
+            storage.offload_gradients(self._context)
+        upkeep.note_groups(self._context, self.param_groups)
         self._context.counts.look(self.param_groups, self.state, has_changed=True)
 
     def _begin(self, skipped: int) -> None:
         self._context = Context(self, self._rule_set(), skipped)
-        self._planner = Planner(self._context)
+        self._executor = Executor(self._context)
+        self._tracer = Tracer(self._executor)
         self._given_for_all: dict[str, Any] = {}
 
     @never_traced  # no graph can take the stand-ins
     def _step_with_host_gradients(self, grad_norm: Norm) -> None:
         with self._context.lock, host_threads():
-            take_step(self._context, self._planner.plan(), self._loss_scaling(), grad_norm)
+            self._executor.step(self._loss_scaling(), grad_norm)
 
-    def _loss_scaling(self) -> dict[str, torch.Tensor]:
+    def _loss_scaling(self) -> Controls:
         """What a GradScaler has set for this step. Its flag is the int 0 if it saw no gradient."""
         given: Any = {name: getattr(self, name, None) for name in protocols.SCALER_ATTRIBUTES}
         is_absent = {name: x is None or (type(x) is int and x == 0) for name, x in given.items()}
-        return {name: value for name, value in given.items() if not is_absent[name]}
+        return {name: x for name, x in given.items() if not is_absent[name]}  # type: ignore[return-value]
 
     def _normalized(self, group: Group) -> Group:
         return options.normalized(group, [*self.defaults, "betas", "extra_weight_bits"])
@@ -511,10 +490,9 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
     def _admit(self, group: Group) -> None:
         """Raise unless the group that has just been added may stay."""
         name = self._context.name
-        options.take_out_those_of_the_whole(name, group, self._given_for_all)
+        options.pop_optimizer_level_options(name, group, self._given_for_all)
         options.check_group(name, self._context.rules, group, group["params"])
         options.check_one_clipping_norm(name, self.param_groups)
-        self._context.note_matrices([group])
 
     def _check_first_groups(self) -> None:
         """Judge what can be judged only when the constructor has added all its groups."""
@@ -523,67 +501,15 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         """Make the state fit to be read, or raise."""
         with self._context.lock:
             self._context.belong_to(self)
-            self._context.expect_whole()
-            self._context.settle_state()
+            upkeep.settle_state(self._context)
 
-    def _offload(self, budget: int) -> None:
-        self._context.store = HostStore(self._context.name, budget)
-        self.state = state_for(self._context.store, self.state)
-        self._context.adopt_state(self._context.groups_by_param())
-
-    def _offload_gradients(self) -> None:
-        context = self._context
-        context.gradient_offload = GradientOffload(context.store.budget, context.places)
-        context.follow_gradients()
-
-    @lasting_tensors()
-    def _open_file(self, directory: Path, budget: int, offloads: bool = False) -> None:
-        context = self._context
-        context.store = FileStore(context.name, directory, budget, offloads)
-        self._planner.token, close = tokens.issue(Link(weakref.proxy(context), context.store.close))
-        self._close_file = weakref.finalize(self, close)
-        self.state = state_for(context.store, self.state)
-        needs = [
-            Need(_shards.local(param), codec.arrays[0].dtype)
-            for param, group in context.groups_by_param().items()
-            if is_trained(param)
-            for codec in codecs_for(
-                context.rules.rule_for(group, param).buffers, group, param.dtype
-            )
-        ]
-        try:
-            context.store.reserve(needs)
-            context.adopt_state(context.groups_by_param())
-        except OSError:
-            self._close_file()
-            raise
+    def _move_state(self, directory: Path | None, budget: int, offloads: bool) -> None:
+        storage.move_to(self._context, directory, budget, offloads)
+        if directory is not None:
+            link = Link(weakref.proxy(self._executor), self._context.store.close)
+            self._tracer.token, close = tokens.issue(link)
+            self._close_file = weakref.finalize(self, close)
 
     def _groups_for(self, saved: dict[str, Any]) -> list[Group]:
         """Those that a checkpoint is to be loaded into."""
         return self.param_groups
-
-    def _load(self, saved: dict[str, Any]) -> None:
-        context, groups = self._context, [*map(self._normalized, self._groups_for(saved))]
-        checkpoint = load.read(
-            context.name,
-            saved,
-            context.rules,
-            groups,
-            self.state,
-            context.copied_scales,
-            self._keep_options,
-        )
-        store = context.store.for_load(arrays_in(checkpoint.states.values()), self.state)
-        restored = load.restore(checkpoint, context.rules, store, self.state)
-        after_load = AfterLoad(checkpoint.states, restored)
-        state = state_for(store, {**checkpoint.others, **restored})
-        # In one assignment, so that Ctrl-C leaves the old state or the new.
-        self.__setstate__({"state": state, "param_groups": checkpoint.groups})
-        context.store, context.after_load = store, after_load
-        after_load.apply(state)
-        context.copied_scales.note_a_load()
-        counts = [each["step"] for each in checkpoint.states.values()]
-        context.counts.after_load(checkpoint.groups, counts)
-        unfinished.forget(context.step_counts())  # a distributed checkpoint is read into them
-        context.tidy()
-        context.follow_gradients()  # a framework may have swapped the parameters

@@ -7,11 +7,13 @@ from torch.optim.optimizer import ParamsT
 from .._checks import refuse, switch
 from .._rules import rule_sets
 from .._rules.adafactor import AdafactorRules
+from .._step import upkeep
 from .._torch.callers import is_accelerate_placing_state, is_within_distributed_checkpoint
 from .._values import Group, Scalar, from_text
 from ..swap._arguments import PathArgument, encoded_path
 from ._base import FusedOptimizer
 from ._elementwise import ElementwiseOptimizer, State
+from ._functional import functional
 from ._muon import FusedMuon
 
 __all__ = [
@@ -27,6 +29,7 @@ __all__ = [
     "FusedSGD",
     "State",
     "SwappedAdam",
+    "functional",
 ]
 
 
@@ -455,5 +458,5 @@ class FusedAdagrad(FusedOptimizer):
         context = self._context
         with context.lock:
             if not is_accelerate_placing_state():  # it may yet shard the parameters
-                context.create_state(context.trained(), is_within_distributed_checkpoint())
+                upkeep.create_state(context, context.trained(), is_within_distributed_checkpoint())
             return super().state_dict()

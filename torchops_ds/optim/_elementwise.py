@@ -9,7 +9,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._checks import refuse
 from .._rules import user_rules
-from .._state.buffers import Buffer
+from .._state.specs import StateSpec
 from .._values import Group
 from ._base import FusedOptimizer
 
@@ -69,15 +69,15 @@ class ElementwiseOptimizer(FusedOptimizer):
         for name, state in cls.states.items():
             if not isinstance(state, State):
                 refuse(cls.__name__, f"states[{name!r}]", "a State()", repr(state))
-        buffers = [
-            Buffer(name, state.never_negative, is_wide=state.precise)
+        specs = [
+            StateSpec(name, state.never_negative, is_wide=state.precise)
             for name, state in cls.states.items()
         ]
         texts = (name for name, default in cls.hyperparameters.items() if isinstance(default, str))
         cls.textual_arguments = FusedOptimizer.textual_arguments.union(texts)
         taken = [*inspect.signature(FusedOptimizer.__init__).parameters, "format_version"]
         cls._rule_set = user_rules.rule_set_of(
-            cls.__name__, cls.update, buffers, cls.hyperparameters, taken
+            cls.__name__, cls.update, specs, cls.hyperparameters, taken
         )
 
     @staticmethod

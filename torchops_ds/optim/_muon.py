@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch.optim.optimizer import ParamsT
 
-from .._checkpoint import saved_roles
+from .._checkpoint import migrations
 from .._checks import refuse, shape_text, switch
 from .._rules.muon.roles import ModelReader
 from .._rules.muon.rule_set import ADAMW, MuonRules, dimensions, wants_muon
@@ -55,7 +55,7 @@ class FusedMuon(FusedOptimizer):
 
     _rule_set = MuonRules
     _settings = ("_betas", "_earlier_layout", "_may_be_mixed")
-    _earlier_layout: saved_roles.Layout = []  # noqa: RUF012
+    _earlier_layout: migrations.Layout = []  # noqa: RUF012
     _keys_of_groups = ("use_muon", "row_splits", "normuon_beta", "cautious_decay")
     _may_be_mixed = True
     """Whether matrices may stand beside vectors though no group says `use_muon`."""
@@ -100,7 +100,7 @@ class FusedMuon(FusedOptimizer):
                 expected = "None beside a model (to choose for yourself, pass groups of tensors)"
                 refuse(type(self).__name__, "use_muon", expected, use_muon)
             self._names = {id(param): name for name, param in params.named_parameters()}
-            self._earlier_layout = saved_roles.earlier_layout(params)
+            self._earlier_layout = migrations.earlier_layout(params)
             params = ModelReader(params).groups()
         super().__init__(params, {**defaults, "betas": betas, "adam_eps": adam_eps}, **options)
         self._hide_betas()
@@ -134,7 +134,7 @@ class FusedMuon(FusedOptimizer):
 
     def _groups_for(self, saved: dict[str, Any]) -> list[Group]:
         theirs = saved.get("param_groups", ())
-        return saved_roles.regrouped(self.param_groups, self._names, self._earlier_layout, theirs)
+        return migrations.regrouped(self.param_groups, self._names, self._earlier_layout, theirs)
 
     def _describe(self, number: int, group: Group, index: int) -> str:
         param = group["params"][index]

@@ -7,18 +7,19 @@ from dataclasses import replace
 import torch
 from torch import Tensor
 
-from .operands import Operands, Scalar, Settings
+from .scalars import Scalar, Scalars
+from .values import Values
 
 _RUN = 1 << 22
 
 
-def eps1(s: Settings, dtype: torch.dtype) -> Scalar:
+def eps1(s: Scalars, dtype: torch.dtype) -> Scalar:
     if not s.default_eps1:
         return s.eps1
     return torch.finfo(dtype).eps if s.relative_step else 1e-30
 
 
-def square_sums(grad: Tensor, s: Settings) -> list[Tensor]:
+def square_sums(grad: Tensor, s: Scalars) -> list[Tensor]:
     """Of each row and each column, shaped like the statistics. A vector has only its squares."""
     dtype = torch.promote_types(grad.dtype, torch.float32)
 
@@ -34,7 +35,7 @@ def square_sums(grad: Tensor, s: Settings) -> list[Tensor]:
 
 
 def advance(
-    statistics: Sequence[Tensor], sums: Sequence[Tensor], count: Tensor, s: Settings
+    statistics: Sequence[Tensor], sums: Sequence[Tensor], count: Tensor, s: Scalars
 ) -> list[Tensor]:
     """Advance one tensor's statistics in place, and return its factors."""
     if not all(each.numel() for each in statistics):
@@ -51,18 +52,21 @@ def advance(
     return [*(m.sqrt() / x.sqrt() for m, x in zip(means, of_rows, strict=True)), of_columns.rsqrt()]
 
 
-def with_factors(t: Operands) -> Operands:
-    sums = square_sums(t.raw_grad, t.settings)
-    return replace(t, statistics=advance(t.statistics, sums, t.count, t.settings))
+def with_factors(t: Values) -> Values:
+    sums = square_sums(t.operands.grad, t.scalars)
+    made = advance(t.statistics(), sums, t.count, t.scalars)
+    return replace(t, operands=t.operands._replace(state=[*made, *t.operands.state[len(made) :]]))
 
 
-def direction(t: Operands) -> Tensor:
+def direction(t: Values) -> Tensor:
     """The gradient over the root of its variance, for a whole tensor or a piece of one."""
-    s, grad, (*of_rows, of_columns) = t.settings, t.grad(), t.statistics
+    s, grad, (*of_rows, of_columns) = t.scalars, t.grad(), t.statistics()
     if t.whole is None:
         factor = of_rows[0] * of_columns if of_rows else of_columns
     else:
-        index = torch.arange(grad.numel(), device=grad.device).view(grad.shape) + t.first
+        index = (
+            torch.arange(grad.numel(), device=grad.device).view(grad.shape) + t.operands.position
+        )
         row = index // t.whole.columns
         factor = of_columns.take(row // t.whole.rows * t.whole.columns + index % t.whole.columns)
         factor = of_rows[0].take(row) * factor if of_rows else factor

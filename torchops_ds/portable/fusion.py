@@ -3,7 +3,7 @@
 import functools
 import os
 import warnings
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Hashable
 from dataclasses import replace
 from typing import Any
 
@@ -12,10 +12,9 @@ from torch import Tensor
 
 from .._call import Call
 from .._checks import refuse
-from .._state import random_bits
 from .._torch.compiler import CompilationError, compile_with_dynamic_rows
-from .operands import Operands, Settings, Sizes, TensorSettings
-from .pieces import has_a_compiled_shape, pieces
+from .scalars import Scalars, TensorScalars
+from .values import Sizes, Values
 
 SWITCH = "TORCHOPS_DS_FUSE"
 GPUS = ("cuda", "xpu")
@@ -31,61 +30,60 @@ _FUSED_PIECE, _LARGE_PIECE = 1 << 24, 1 << 20
 _failures: set[torch.device] = set()
 
 
-def runner_for(call: Call, settings: Settings) -> "Eager":
+def runner_for(call: Call, scalars: Scalars) -> "Eager":
     switch, device = os.environ.get(SWITCH, ""), call.device
     if switch not in ("", "0", "1"):
         refuse("torchops_ds", SWITCH, "0, 1 or nothing", repr(switch))
-    is_large = sum(grad.numel() for grad in call.tensors("grads")) >= _WORTH_COMPILING
+    is_large = (
+        sum(each.numel() for each in call.tensors("grads") or call.tensors("values"))
+        >= _WORTH_COMPILING
+    )
     is_wanted = switch == "1" or (not switch and device.type in GPUS and is_large)
     # Compiling waits for the device, which would end a capture.
     is_captured = device.type == "cuda" and torch.cuda.is_current_stream_capturing()
     fuses = is_wanted and not is_captured and device not in _failures
-    return (Fused if fuses else Eager)(call, settings)
+    return (Fused if fuses else Eager)(call, scalars)
 
 
 class Eager:
     """Each torch op is a launch of its own."""
 
-    def __init__(self, call: Call, settings: Settings) -> None:
-        self._call, self._settings = call, settings
+    def __init__(self, call: Call, scalars: Scalars) -> None:
+        self._call, self._scalars = call, scalars
 
-    def streams(self, keys: Sequence[int], counts: Sequence[Any]) -> list[random_bits.Stream]:
-        pairs = zip(keys, counts, strict=True)
-        return [random_bits.stream(key, torch.as_tensor(count)) for key, count in pairs]
+    def integers(self, numbers: list[int]) -> Tensor:
+        """On the device. Not by a copy, for which some devices make the host wait."""
+        return torch.stack([torch.full((), each, device=self._call.device) for each in numbers])
 
-    def each_piece(self, rule: Callable[..., Any], t: Operands, *others: Tensor) -> list[Any]:
-        return [rule(piece, self._settings, *others) for piece in pieces(t, _EAGER_PIECE)]
+    def each_piece(self, rule: Callable[..., Any], t: Values, *others: Tensor) -> list[Any]:
+        return [rule(piece, self._scalars, *others) for piece in t.pieces(_EAGER_PIECE)]
 
     def square_sums(self, grad: Tensor) -> list[Tensor]:
         runs = grad.view(-1).split(_EAGER_PIECE) if grad.is_contiguous() else [grad]
-        return [_square_sum(run, self._call.sum_dtype, self._settings) for run in runs]
+        return [_square_sum(run, self._call.sum_dtype, self._scalars) for run in runs]
 
 
 class Fused(Eager):
     """Every number reaches the graph as a tensor, so that one graph serves all of its values."""
 
-    def __init__(self, call: Call, settings: Settings) -> None:
-        super().__init__(call, settings)
+    def __init__(self, call: Call, scalars: Scalars) -> None:
+        super().__init__(call, scalars)
         self._full = functools.cache(functools.partial(torch.full, (), device=call.device))
-        inputs = call.op.rule.inputs if call.op.rule else ()
-        self._for_graphs = TensorSettings(settings, inputs, self._float)
+        inputs = call.rule.inputs if call.rule else ()
+        self._for_graphs = TensorScalars(scalars, inputs, self._float)
 
-    def streams(self, keys: Sequence[int], counts: Sequence[Any]) -> list[random_bits.Stream]:
-        if not keys:
-            return []
-        table = torch.tensor(keys, device="cpu").to(self._call.device, non_blocking=True)
-        starts, secrets = random_bits.stream(table, torch.stack([*map(self._float, counts)]))
-        return list(zip(aligned_scalars(starts), aligned_scalars(secrets), strict=True))
+    def integers(self, numbers: list[int]) -> Tensor:
+        return torch.tensor(numbers, device="cpu").to(self._call.device, non_blocking=True)
 
-    def each_piece(self, rule: Callable[..., Any], t: Operands, *others: Tensor) -> list[Any]:
+    def each_piece(self, rule: Callable[..., Any], t: Values, *others: Tensor) -> list[Any]:
         results, eagerly = [], super().each_piece
-        if self._settings.skip is True:
+        if self._scalars.skip is True:
             return eagerly(rule, t, *others)
-        for piece in pieces(t, _FUSED_PIECE, in_rows=True):
+        for piece in t.pieces(_FUSED_PIECE, in_rows=True):
             done = None
-            if has_a_compiled_shape(piece):
+            if piece.has_a_compiled_shape():
                 given = self._for_a_graph(piece)
-                varying = [*given.tensors(), *given.statistics]
+                varying = [given.operands.weight, given.operands.grad, *given.operands.state]
                 done = self._try(varying, rule, given, self._for_graphs, *others)
             results += done or eagerly(rule, piece, *others)
         return results
@@ -104,22 +102,25 @@ class Fused(Eager):
         is_tensor = isinstance(value, Tensor)
         return value.detach() if is_tensor else self._scalar(value, self._call.sum_dtype)
 
-    def _scalar(self, value: float, dtype: torch.dtype) -> Tensor:
+    def _scalar(self, value: float | Tensor, dtype: torch.dtype) -> Tensor:
         """Each in an object of its own, or a graph would hold only while two values are equal."""
         return self._full(value, dtype=dtype).detach()
 
-    def _for_a_graph(self, piece: Operands) -> Operands:
+    def _for_a_graph(self, piece: Values) -> Values:
         assert piece.whole is not None
-        first, *sizes = (
+        old, factors = piece.operands, [each.reshape(-1) for each in piece.statistics()]
+        position, *sizes = (
             self._scalar(number, torch.int64)
-            for number in (piece.first, *(piece.whole if piece.statistics else (0, 0, 0)))
+            for number in (old.position, *(piece.whole if factors else (0, 0, 0)))
+        )
+        weight, grad, *state = map(
+            on_its_own, (old.weight, old.grad, *factors, *old.state[len(factors) :])
         )
         return replace(
-            piece.mapped(on_its_own),
-            settings=self._for_graphs,
+            piece,
+            operands=old._replace(weight=weight, grad=grad, state=state, position=position),  # type: ignore[arg-type]
+            scalars=self._for_graphs,
             taken=piece.taken if piece.taken is None else self._float(piece.taken),
-            statistics=[on_its_own(each.reshape(-1)) for each in piece.statistics],
-            first=first,
             whole=Sizes(*sizes),
         )
 
@@ -158,9 +159,9 @@ def on_its_own(tensor: Tensor) -> Tensor:
     return tensor.new_empty(0).set_(memory, 0, tensor.shape, ())
 
 
-def _square_sum(values: Tensor, dtype: torch.dtype, settings: Settings) -> Tensor:
+def _square_sum(values: Tensor, dtype: torch.dtype, scalars: Scalars) -> Tensor:
     # Not vector_norm: it adds one by one on some devices, and loses digits on large tensors.
-    return (values.to(dtype) * settings.grad_shrink).square().sum()
+    return (values.to(dtype) * scalars.grad_shrink).square().sum()
 
 
 @functools.cache

@@ -6,10 +6,11 @@ import torch
 
 from .._checks import refuse
 from .factors import direction
-from .operands import Operands, Scalar, Settings
+from .scalars import Scalar, Scalars
+from .values import Values
 
 
-def _correction(s: Settings, one_minus_beta: Scalar, count: Scalar) -> Scalar:
+def _correction(s: Scalars, one_minus_beta: Scalar, count: Scalar) -> Scalar:
     """1 - beta**count, in a form that keeps its precision in float32."""
     if not s.bias_correction:
         return 1.0
@@ -21,35 +22,35 @@ def _correction(s: Settings, one_minus_beta: Scalar, count: Scalar) -> Scalar:
     return 1 - (1 - one_minus_beta) ** count
 
 
-def _moments(t: Operands, s: Settings, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+def _moments(t: Values, s: Scalars, grad: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
     mean, variance, *_ = t.states()
     mean = s.beta1 * mean + s.one_minus_beta1 * grad
     return mean, s.beta2 * variance + s.one_minus_beta2 * grad * grad
 
 
-def _decayed(t: Operands, s: Settings, weight: torch.Tensor) -> torch.Tensor:
+def _decayed(t: Values, s: Scalars, weight: torch.Tensor) -> torch.Tensor:
     """The gradient with L2 decay."""
     return t.grad() if s.adam_w_mode else t.grad() + s.weight_decay * weight
 
 
-def _movement(t: Operands, s: Settings, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
+def _movement(t: Values, s: Scalars, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
     step_size = s.lr / _correction(s, s.one_minus_beta1, t.count)
     root_correction = _correction(s, s.one_minus_beta2, t.count) ** -0.5
     return step_size * (mean / (variance.sqrt() * root_correction + t.safe_eps(s.eps)))
 
 
-def _shrink(s: Settings) -> Scalar:
+def _shrink(s: Scalars) -> Scalar:
     return s.lr * s.weight_decay if s.adam_w_mode else 0
 
 
-def adam(t: Operands, s: Settings) -> None:
+def adam(t: Values, s: Scalars) -> None:
     weight = t.weight()
     moments = _moments(t, s, _decayed(t, s, weight))
     t.store_states(*moments)
     t.store_weight(weight - (_shrink(s) * weight + _movement(t, s, *moments)))
 
 
-def amsgrad(t: Operands, s: Settings) -> None:
+def amsgrad(t: Values, s: Scalars) -> None:
     weight = t.weight()
     mean, variance = _moments(t, s, _decayed(t, s, weight))
     largest = t.states()[2].maximum(variance)
@@ -57,8 +58,11 @@ def amsgrad(t: Operands, s: Settings) -> None:
     t.store_weight(weight - (_shrink(s) * weight + _movement(t, s, mean, largest)))
 
 
-def adam_rollback(t: Operands, s: Settings) -> None:
-    if not all(tensor.isfinite().all() for tensor in (t.raw_grad, t.param, *t.stored)):
+def adam_rollback(t: Values, s: Scalars) -> None:
+    if not all(
+        tensor.isfinite().all()
+        for tensor in (t.operands.grad, t.operands.weight, *t.operands.state)
+    ):
         expected = "finite values (a step that met inf or NaN cannot be undone)"
         refuse("adam_rollback", "grad, param and moments", expected, "inf or NaN")
     mean, variance = t.states()
@@ -74,7 +78,7 @@ def adam_rollback(t: Operands, s: Settings) -> None:
     t.store_weight(weight)
 
 
-def lion(t: Operands, s: Settings) -> None:
+def lion(t: Values, s: Scalars) -> None:
     weight, grad, (mean,) = t.weight(), t.grad(), t.states()
     blend = s.beta1 * mean + s.one_minus_beta1 * grad
     sign = torch.where(blend == blend, blend.sign(), blend)  # torch's sign of NaN is 0
@@ -83,7 +87,7 @@ def lion(t: Operands, s: Settings) -> None:
 
 
 def _lamb_direction(
-    t: Operands, s: Settings, states: list[torch.Tensor], weight: torch.Tensor
+    t: Values, s: Scalars, states: list[torch.Tensor], weight: torch.Tensor
 ) -> torch.Tensor:
     mean, variance = (state.to(weight.dtype) for state in states)
     inside, outside = (s.eps, 0.0) if s.eps_inside_sqrt else (0.0, s.eps)
@@ -91,14 +95,14 @@ def _lamb_direction(
     return mean / denominator + s.weight_decay * weight
 
 
-def lamb_sums(t: Operands, s: Settings) -> torch.Tensor:
+def lamb_sums(t: Values, s: Scalars) -> torch.Tensor:
     """Advance the moments; return the squared norms of the weight and of the direction."""
     t.store_states(*(moments := _moments(t, s, t.grad())))
     states, weight = t.as_stored(*moments), t.weight()
     return torch.stack([(x * x).sum() for x in (weight, _lamb_direction(t, s, states, weight))])
 
 
-def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
+def lamb(t: Values, s: Scalars, sums: torch.Tensor) -> torch.Tensor:
     """Move the weight; return the trust ratio."""
     weight_norm, direction_norm = sums.sqrt().unbind()
     ratio = (weight_norm / direction_norm).clamp(s.min_coeff, s.max_coeff)
@@ -110,18 +114,18 @@ def lamb(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
     return ratio
 
 
-def plain_sgd(t: Operands, s: Settings) -> None:
+def plain_sgd(t: Values, s: Scalars) -> None:
     weight = t.weight()
     t.store_weight(weight - s.lr * _decayed(t, s, weight))
 
 
-def cautious_sgd(t: Operands, s: Settings) -> None:
+def cautious_sgd(t: Values, s: Scalars) -> None:
     weight, grad = t.weight(), t.grad()
     decay = torch.where(weight.sign() * grad < 0, 0, s.weight_decay * weight)
     t.store_weight(weight - s.lr * (grad + decay))
 
 
-def sgd(t: Operands, s: Settings) -> None:
+def sgd(t: Values, s: Scalars) -> None:
     weight, (buffer,) = t.weight(), t.states()
     grad, starts = _decayed(t, s, weight), (t.count == 1) | (s.momentum == 0)
     buffer = torch.where(starts, grad, s.momentum * buffer + s.one_minus_dampening * grad)
@@ -129,7 +133,7 @@ def sgd(t: Operands, s: Settings) -> None:
     t.store_weight(weight - s.lr * (grad + s.momentum * buffer if s.nesterov else buffer))
 
 
-def adagrad(t: Operands, s: Settings) -> None:
+def adagrad(t: Values, s: Scalars) -> None:
     weight, (total,) = t.weight(), t.states()
     grad = _decayed(t, s, weight)
     total = total + grad * grad
@@ -138,21 +142,23 @@ def adagrad(t: Operands, s: Settings) -> None:
     t.store_weight(weight - step_size * grad / (total.sqrt() + t.safe_eps(s.eps)))
 
 
-def muon_direction(t: Operands, s: Settings) -> None:
+def muon_direction(t: Values, s: Scalars) -> None:
     share, (buffer,) = s.one_minus_momentum * t.grad(), t.states()
     buffer = s.momentum * buffer + share
     t.store_states(buffer)
     t.store_weight(s.momentum * buffer + share if s.nesterov else buffer)
 
 
-def adafactor_sums(t: Operands, s: Settings) -> torch.Tensor:
+def adafactor_sums(t: Values, s: Scalars) -> torch.Tensor:
     """The squared norms of the weight and of the direction."""
     return torch.stack([(x * x).sum() for x in (t.weight(), direction(t))])
 
 
-def adafactor(t: Operands, s: Settings, sums: torch.Tensor) -> torch.Tensor:
+def adafactor(t: Values, s: Scalars, sums: torch.Tensor) -> torch.Tensor:
     """Move the weight; return the step size. With a state, that is the momentum."""
-    size, excess = (sums / (t.whole.numel if t.whole else t.param.numel())).sqrt().unbind()
+    size, excess = (
+        (sums / (t.whole.numel if t.whole else t.operands.weight.numel())).sqrt().unbind()
+    )
     rate = t.count.rsqrt().clamp(max=s.lr) if s.relative_step else s.lr
     scale = torch.where(size > s.eps2, size, s.eps2) if s.scale_parameter else 1
     step_size = rate * scale / torch.where(excess > s.d, excess / s.d, 1)

@@ -15,13 +15,12 @@ from .. import _C, _shards
 from .. import _checks as checks
 from .._checkpoint import after_load
 from .._checks import refuse
-from .._rules import options
+from .._rules.bucket import scalars_on
 from .._state import entries, precision, seeds
-from .._state.buffers import LOW_BITS, codecs_for
-from .._step import batches
+from .._state.specs import format_of
+from .._step import buckets, upkeep
 from .._step.execute import Norm, find_controls
-from .._step.plan import plan_batches
-from .._tensors import dense_strides, lasting_tensors
+from .._tensors import HOST, dense_strides, lasting_tensors
 from .._torch.callers import is_within_distributed_checkpoint
 from .._torch.compiler import never_traced
 from .._torch.optimizers import keep_schedulers_from_wrapping
@@ -33,8 +32,6 @@ from ._store import Chosen, WorkerStore
 
 # How long an exception that leaves the `with` block waits for outstanding updates.
 _GRACE_SECONDS = 5.0
-
-_CONTROL_RANGES = {"grad_scale": checks.POSITIVE}
 
 
 class AdamWorker(FusedAdam):
@@ -122,7 +119,7 @@ class AdamWorker(FusedAdam):
             if not self._store.drain(0, deadline - time.monotonic()):
                 return False
             edited = self._store.deliver(self.state)
-            self._context.end_step()
+            upkeep.end_step(self._context)
         finally:
             self._context.lock.release()
         if edited:
@@ -210,31 +207,22 @@ class AdamWorker(FusedAdam):
     def _stage(self, grad_norm: Norm) -> Callable[[], None]:
         """Check everything, and copy the gradients. Returns what submits them."""
         context = self._context
-        context.begin_step()
-        context.check_groups()
-        found = batches.collect(
-            context, context.with_gradients(), options.first_numbers(context.groups)
-        )
-        chosen = {
-            n: p for batch in found for n, p in zip(batch.numbers, batch.whole_params, strict=True)
-        }
+        upkeep.begin_step(context)
+        shares = context.with_gradients()
+        numbers = [first + index for _, first, indices in shares for index in indices]
+        chosen = dict(zip(numbers, context.params_in(shares), strict=True))
         _expect_plain(chosen)
-        batches.attach_state(context, found)
-        batches.check(context, found, {})
-        context.tidy()
+        plan = self._executor.plan()
+        controls = scalars_on(HOST, find_controls(context, plan, self._loss_scaling(), grad_norm))
+        self._executor.check(plan, controls)
         if chosen:  # each parameter has a mirror, so none may share memory, in whichever group
             busy = dict.fromkeys([*chosen.values(), *self._store.outstanding.values()])
-            batches.expect_apart(OWNER, list(busy))
+            buckets.expect_apart(OWNER, list(busy))
         self._start_if_needed(chosen)
-        plan = plan_batches(context, found, "another process takes the step")
-        controls = find_controls(context, plan, self._loss_scaling(), grad_norm)
         if not chosen:
-            return lambda: self._context.reports.note_controls(controls)
-        numbers = {
-            name: checks.checked(OWNER, name, float(value), _CONTROL_RANGES.get(name, checks.ANY))
-            for name, value in controls.items()
-        }
-        inputs = [self._inputs(group, numbers) for group in self.param_groups]
+            return lambda: context.reports.note_controls(controls)
+        values = {name: float(value) for name, value in controls.items()}  # type: ignore[arg-type]
+        inputs = [self._inputs(group, values) for group in self.param_groups]
         if self._store.is_behind(chosen, self.state):
             self.wait()
         slot = self._store.stage({n: param.grad for n, param in chosen.items()})  # type: ignore[misc]
@@ -242,16 +230,16 @@ class AdamWorker(FusedAdam):
         @torch.no_grad()
         def launch() -> None:
             self._store.launch(slot, chosen, self.state, inputs)
-            context.end_step()
+            upkeep.end_step(context)
             self._context.reports.note_controls(controls)
 
         return launch
 
     def _inputs(self, group: Group, controls: dict[str, float]) -> _C.ZenFlowInputs:
-        rule = self._context.rules.rule_of_group(group)
-        assert rule is not None
-        values = [float(declared.read(group)) for declared in rule.inputs]
-        return _C.ZenFlowInputs(rule.kernel.number, values, bool(group["maximize"]), **controls)
+        kernel = self._context.rules.kernel_for(group)
+        assert kernel is not None
+        values = [float(declared.read(group)) for declared in kernel.inputs]
+        return _C.ZenFlowInputs(kernel.name, values, bool(group["maximize"]), **controls)
 
     @lasting_tensors()
     def _start_if_needed(self, chosen: Chosen) -> None:
@@ -268,29 +256,21 @@ class AdamWorker(FusedAdam):
 
     def _spec(self, number: int, group: Group, index: int) -> Spec:
         _expect_plain({number: (param := group["params"][index])})
-        if torch.nn.parameter.is_lazy(param) or not param.is_floating_point():
-            param = torch.empty(0, dtype=torch.float32, device="cpu")  # it needs no room
-        buffers, state = (
-            self._context.rules.rule_for(group, param).buffers,
-            self.state.get(param, {}),
-        )
-        if not all(buffer.codec_for(group, param.dtype).is_native for buffer in buffers):
+        try:
+            precision.check_param(OWNER, group, "", param)
+            dense_strides(param)
+        except (ValueError, RuntimeError):  # it cannot be stepped, or not yet, so it needs no room
+            is_wide = precision.state_dtype(group, torch.float32) == torch.float64
+            param = torch.empty(0, dtype=torch.float64 if is_wide else torch.float32, device="cpu")
+        rule = self._context.rules.rule_for(group, param)
+        if not (format := format_of(rule.states, group, param.dtype)).is_native:
             refuse(OWNER, "state_dtype", "one that the native kernels know", group["state_dtype"])
-        codecs = codecs_for(buffers, group, param.dtype)
-        like = entries.in_row_major_order(param) if entries.is_row_major(codecs) else param
-        low_bits = LOW_BITS.codec_for(group, param.dtype)
-        key = seeds.rounding_key(seeds.stream_of(group["rounding_seed"], index, number))
-        return Spec(
-            shape=tuple(param.shape),
-            strides=dense_strides(like),
-            dtype=param.dtype,
-            grad_dtype=param.dtype if param.grad is None else param.grad.dtype,
-            arrays={c.key: getattr(state.get(c.key), "dtype", c.arrays[0].dtype) for c in codecs},
-            scales=[array for codec in codecs for array in codec.arrays[1:]],
-            low_bits=low_bits and low_bits.key,
-            stochastic=precision.is_stochastic(group),
-            rounding_key=key if precision.draws(group, [param.dtype]) else 0,
+        strides = dense_strides(entries.in_row_major_order(param) if format.is_row_major else param)
+        grad_dtype = param.dtype if param.grad is None else param.grad.dtype
+        key = (
+            seeds.rounding_key(group["rounding_seed"], index, number, param) if format.draws else 0
         )
+        return Spec(tuple(param.shape), strides, param.dtype, grad_dtype, rule.name, format, key)
 
     def _close(self, timeout: float | None) -> None:
         if self._closed:

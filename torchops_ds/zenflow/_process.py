@@ -54,7 +54,7 @@ def main() -> None:
     address = shared.control.data_ptr()
     try:
         threads = _C.ZenFlowThreads(OWNER, cores)
-        _C.zenflow_serve(OWNER, address, threads, [shared.members(slot) for slot in SLOTS], {})
+        _C.zenflow_serve(OWNER, address, threads, [shared.groups(slot) for slot in SLOTS], {})
     except BaseException as error:
         _C.zenflow_fail(OWNER, address, repr(error))
         raise

@@ -5,15 +5,19 @@ import mmap
 import os
 import weakref
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
 from .. import _C
-from .._call import describe
-from .._state.codecs import MASTER, Array
+from .._call import Call
+from .._declarations import KERNELS
+from .._operands import Format, Operands
+from .._rules.kernels import for_fused_step
+from .._state.entries import STEP
 
 SLOTS = (0, 1)
+_NONE: dict[str, Any] = {"rule": "plain_sgd", "params": []}
 _ALIGNMENT = 64  # a cache line
 
 
@@ -24,11 +28,8 @@ class Spec(NamedTuple):
     strides: tuple[int, ...]
     dtype: torch.dtype
     grad_dtype: torch.dtype
-    arrays: dict[str, torch.dtype]
-    """The rule's states, in order, and then any master or extra bits."""
-    scales: list[Array]
-    low_bits: str | None
-    stochastic: bool
+    kernel: str
+    format: Format
     rounding_key: int
 
 
@@ -61,19 +62,12 @@ class Mirror(NamedTuple):
             with torch.inference_mode(False):
                 alias.data = alias.clone()
 
-    def member(self, number: int, slot: int, wanted: torch.Tensor) -> _C.ZenFlowMember:
-        param, grad = ("params", describe(self.param)), ("grads", describe(self.grads[slot]))
-        arrays = [(name, describe(self.state[name])) for name in self.spec.arrays]
-        has_master = self.spec.low_bits == MASTER.key
-        copy: tuple[str, _C.Described] | None
-        if has_master:
-            weight, copy = arrays.pop(), param
-        else:
-            weight, copy = param, arrays.pop() if self.spec.low_bits else None
-        options = has_master, self.spec.stochastic, self.spec.rounding_key
-        addresses = self.state["step"].data_ptr(), wanted.data_ptr()
-        scales = [self.state[array.key].data_ptr() for array in self.spec.scales]
-        return _C.ZenFlowMember(number, [weight, grad, *arrays], copy, *options, *addresses, scales)
+    def operands(self, slot: int) -> Operands:
+        format, step = self.spec.format, self.state["step"]
+        state = [self.state[key] for key in format.keys]
+        return Operands(
+            format, self.param, self.grads[slot], step, state, self.param, 0, self.spec.rounding_key
+        )
 
 
 class SharedMemory:
@@ -90,12 +84,17 @@ class SharedMemory:
         self._file = mmap.mmap(descriptor, self._end)
         self._lay_out(specs)
 
-    def members(self, slot: int) -> list[list[_C.ZenFlowMember]]:
-        found = (
-            mirror.member(number, slot, self.wanted[slot][number])
-            for number, mirror in enumerate(self.mirrors)
-        )
-        return [[next(found) for _ in range(size)] for size in self.group_sizes]
+    def groups(self, slot: int) -> list[tuple[_C.DescribedCall, int]]:
+        """For each group, the call that steps it, and the address of its `wanted` flags."""
+        found, first = [], 0
+        for size in self.group_sizes:
+            mirrors = self.mirrors[first : first + size]
+            members = [mirror.operands(slot) for mirror in mirrors]
+            given = for_fused_step(KERNELS[mirrors[0].spec.kernel], members) if members else _NONE
+            call = Call("_check_step_", None, **given)  # each command has its own hyperparameters
+            found.append((call.checked, self.wanted[slot].data_ptr() + first))
+            first += size
+        return found
 
     def apart(self, tensor: torch.Tensor) -> torch.Tensor:
         """The tensor, or a copy if it lies in this memory, where it could be overwritten."""
@@ -113,10 +112,13 @@ class SharedMemory:
         def like(dtype: torch.dtype) -> torch.Tensor:
             return self._take(dtype, math.prod(spec.shape)).as_strided(spec.shape, spec.strides)
 
-        state = {"step": self._take(torch.float32, 1).view(())}
-        state.update({name: like(dtype) for name, dtype in spec.arrays.items()})
-        for array in spec.scales:
-            state[array.key] = self._take(array.dtype, *array.shape_beside(torch.Size(spec.shape)))
+        state = {}
+        for array in (STEP, *spec.format.arrays):
+            shape = array.shape_beside(torch.Size(spec.shape))
+            flat = self._take(array.dtype, shape.numel())
+            state[array.key] = (
+                flat.as_strided(shape, spec.strides) if array.is_like_param() else flat.view(shape)
+            )
         grads = [like(spec.grad_dtype) for _ in SLOTS]
         return Mirror(spec, like(spec.dtype), grads, state, weakref.WeakValueDictionary())
 

@@ -4,11 +4,12 @@
 
 #include <string_view>
 
+#include "ops/common/codec.h"
 #include "ops/common/ranges.h"
 
 namespace torchops {
 
-inline constexpr int kMaxStates = 3;
+inline constexpr int kMaxStates = 4;
 inline constexpr int kMaxInputs = 10;
 
 // A hyperparameter.
@@ -40,21 +41,23 @@ constexpr Input flag(const char* name, bool preset, const char* key = nullptr) {
   return {name, Input::kFlag, kSwitch, preset ? 1.0 : 0.0, key};
 }
 
+// What a rule remembers for each element. Any state may be floats.
+struct State {
+  const char* name = nullptr;
+  Codec in_8_bits = Codec::kCodes;  // a pass that meets kFineCodes must say so too
+};
+
 struct Declaration {
   const char* name;
-  const char* op = nullptr;  // the list op that it gets
-  const char* states[kMaxStates] = {};
-  bool never_negative[kMaxStates] = {};  // such a state spends no bit on a sign
-  bool fine_codes = false;               // for its 8-bit state; its pass says so too
-  Input inputs[kMaxInputs] = {};         // the learning rate first, and scalars before the others
-  // A rule that needs sums over a whole tensor also gets its step in two halves, for shards.
-  const char* measure_op = nullptr;
-  const char* finish_op = nullptr;
-  bool factored = false;  // see Note [Factored rules]
+  const char* op = nullptr;  // its own op, if it has one beside fused_step_
+  State states[kMaxStates] = {};
+  Input inputs[kMaxInputs] = {};  // the learning rate first, and scalars before the others
+  bool two_passes = false;        // the first takes sums over each whole tensor
+  bool factored = false;          // see Note [Factored rules]
 
   constexpr int state_count() const {
     int count = 0;
-    while (count < kMaxStates && states[count]) ++count;
+    while (count < kMaxStates && states[count].name) ++count;
     return count;
   }
 

@@ -29,12 +29,11 @@ TORCHOPS_INLINE constexpr bool is_floating(DType dtype) {
   return dtype == DType::kFloat32 || dtype == DType::kFloat64 || is_16_bit(dtype);
 }
 
-TORCHOPS_INLINE constexpr bool holds_codes(DType dtype) {
-  return dtype == DType::kInt8 || dtype == DType::kByte;
-}
-
-TORCHOPS_INLINE constexpr bool holds_extra_bits(DType dtype) {
-  return dtype == DType::kInt8 || dtype == DType::kInt16;
+// Of the array beside the weight, or of a state's codes. kNone stands for any floats.
+constexpr DType dtype_of(Codec codec) {
+  constexpr DType kDTypes[] = {DType::kNone,    DType::kInt8, DType::kByte, DType::kInt8,
+                               DType::kFloat32, DType::kInt8, DType::kInt16};
+  return kDTypes[static_cast<int>(codec)];
 }
 
 constexpr const char* name_of(DType dtype) {
@@ -47,7 +46,8 @@ constexpr const char* name_of(DType dtype) {
 TORCHOPS_INLINE constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
   if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
-  return is_16_bit(dtype) || dtype == DType::kInt16 ? 2 : holds_codes(dtype) ? 1 : 0;
+  if (is_16_bit(dtype) || dtype == DType::kInt16) return 2;
+  return dtype == DType::kInt8 || dtype == DType::kByte ? 1 : 0;
 }
 
 }  // namespace torchops

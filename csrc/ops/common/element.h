@@ -9,7 +9,7 @@
 //     void store(Role, V);       // narrowed to nearest, ties to even
 //     V nearest(DType, V) const; // what a store and a load would give
 //     V factor() const;          // see Note [Factored rules]
-//     U draw() const;            // RandomStream::draw of the positions at hand
+//     U draw() const;            // RandomBits::draw of the positions at hand
 //     void store_high(Role, U);  // the high half, as a bfloat16
 //     U load_extra() const;      // sign-extended, and scaled to 16 bits
 //     void store_extra(U);       // as many bits as fit, from bit 15 down
@@ -20,8 +20,8 @@
 
 #include <type_traits>
 
-#include "ops/common/batch.h"
 #include "ops/common/encodings.h"
+#include "ops/common/slots.h"
 
 namespace torchops {
 
@@ -34,7 +34,7 @@ TORCHOPS_INLINE auto load_weight(const Memory& memory) {
   if constexpr (Memory::kMayEncode) {
     if (memory.format().has_extra_bits()) return with_extra_bits(weight, memory.load_extra());
   }
-  if (!memory.format().has_master) return weight;
+  if (!memory.format().has_master()) return weight;
   const auto param = memory.load(kCopy);
   return select(memory.nearest(memory.format().dtypes[kCopy], weight) == param, weight, param);
 }
@@ -58,7 +58,7 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
         return;
       }
       if (kRole == kWeight && memory.format().has_extra_bits()) {
-        const bool drops_a_byte = memory.format().dtypes[kExtra] == DType::kInt8;
+        const bool drops_a_byte = memory.format().codecs.weight == Codec::kExtra8Bits;
         const U bits = bits_to_split(value, drops_a_byte ? memory.draw() & U(0xffu) : U(0));
         memory.store_extra(bits);
         memory.store_high(kWeight, weight_of(bits));
@@ -81,19 +81,21 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
 template <class Rule, class Memory>
 TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory::Value* terms) {
   using V = typename Memory::Value;
-  Element<V> e{V(0), V(0), {V(0), V(0), V(0)}, V(1)};
+  Element<V> e{V(0), V(0), {V(0), V(0), V(0), V(0)}, V(1)};
   if constexpr (ReadsFactors<Rule>) e.factor = memory.factor();
   if constexpr (contains(Rule::kReads, kWeight)) e.weight = load_weight(memory);
   if constexpr (contains(Rule::kReads, kGrad)) e.grad = memory.load(kGrad);
   if constexpr (contains(Rule::kReads, kState0)) e.state[0] = memory.load(kState0);
   if constexpr (contains(Rule::kReads, kState1)) e.state[1] = memory.load(kState1);
   if constexpr (contains(Rule::kReads, kState2)) e.state[2] = memory.load(kState2);
+  if constexpr (contains(Rule::kReads, kState3)) e.state[3] = memory.load(kState3);
 
   if constexpr (Rule::kWrites != 0) rule.update(e);
 
   store_rounded<Rule, kState0>(memory, e.state[0]);
   store_rounded<Rule, kState1>(memory, e.state[1]);
   store_rounded<Rule, kState2>(memory, e.state[2]);
+  store_rounded<Rule, kState3>(memory, e.state[3]);
   store_rounded<Rule, kWeight>(memory, e.weight);
   if constexpr (contains(Rule::kWrites, kWeight)) {
     const DType dtype = memory.format().dtypes[kWeight];
@@ -107,7 +109,7 @@ TORCHOPS_INLINE void run_rule(const Rule& rule, Memory& memory, typename Memory:
 // The operands that run_rule loads and stores for a format.
 template <class Rule>
 TORCHOPS_INLINE constexpr Roles loaded_roles(const Format& format) {
-  const bool in_two = format.has_master || format.has_extra_bits();
+  const bool in_two = format.has_master() || format.has_extra_bits();
   return Rule::kReads | (contains(Rule::kReads, kWeight) && in_two ? kRoleSet<kCopy> : 0);
 }
 

@@ -1,5 +1,5 @@
 // State in 8 bits, and weights with extra bits. Checkpoints hold both, so this is frozen:
-// docs/reference/formats.md has the promise, and torchops_ds/_state/codecs the same functions.
+// docs/reference/formats.md has the promise, and torchops_ds/_codecs the same functions.
 //
 // Note [Codes]
 // A value is first rounded to 3 bits of mantissa, by itself, which makes it a bfloat16 whose last 4
@@ -24,7 +24,7 @@ TORCHOPS_INLINE V nan_to_infinity(V x) {
   return select(x < V(INFINITY), x, V(INFINITY));
 }
 
-// Its kCoarseBits are x, rounded stochastically; a Codec ignores the others. A NaN becomes an
+// Its kCoarseBits are x, rounded stochastically; a CoarseCodec ignores the others. A NaN becomes an
 // infinity. All states share one dither, so that their errors partly cancel in a quotient. The
 // weight's has other leading bits: LAMB moves it by the rounded states, and a likeness would bias
 // it.
@@ -34,8 +34,10 @@ TORCHOPS_INLINE U coarsen(V x, U draw) {
 }
 
 // Between codes and the bits of coarse bfloat16 values. I is int, or a SIMD vector of int16_t.
-struct Codec {
+struct CoarseCodec {
   bool is_signed;
+
+  TORCHOPS_INLINE static CoarseCodec of(Codec codec) { return {codec != Codec::kUnsignedCodes}; }
 
   // The magnitude that stands for infinity.
   TORCHOPS_INLINE int16_t top() const { return is_signed ? 127 : 255; }
@@ -113,7 +115,7 @@ struct Codec {
 struct FineCodec {
   static constexpr int kTop = 127;  // stands for infinity
 
-  // The least with which a block's largest Codec::rank has a size at or above it.
+  // The least with which a block's largest CoarseCodec::rank has a size at or above it.
   TORCHOPS_INLINE static int scale(int largest_rank) {
     const int excess = largest_rank - 1 - 4 * (kTop - 1);
     return excess > 0 ? excess >> 7 : 0;
@@ -122,8 +124,8 @@ struct FineCodec {
   // `value` has the bits of a bfloat16.
   TORCHOPS_INLINE static int encode(int value, int scale, uint32_t draw) {
     const int magnitude = value & 0x7fff;
-    const int octave = Codec::smaller(magnitude < 0x80 ? 0 : (magnitude >> 7) - 1, scale);
-    const int exact = (magnitude - (octave << 7)) << 14 >> Codec::smaller(scale - octave, 31);
+    const int octave = CoarseCodec::smaller(magnitude < 0x80 ? 0 : (magnitude >> 7) - 1, scale);
+    const int exact = (magnitude - (octave << 7)) << 14 >> CoarseCodec::smaller(scale - octave, 31);
     const int size = magnitude < 0x7f80 ? (exact + static_cast<int>(draw >> 16)) >> 16 : kTop;
     return size | (value >> 8 & 0x80);
   }

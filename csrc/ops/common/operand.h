@@ -25,6 +25,13 @@ struct Operand {
   int64_t storage_bytes = -1;        // -1 if unknown
   int64_t storage_offset = 0;
   bool readable = false;  // view.data is this process's own memory
+  bool is_written = false;
+};
+
+// What decides how many arrays a parameter has.
+struct Outline {
+  DType dtype;
+  int64_t rank;
 };
 
 using TensorHandle = void*;
@@ -36,7 +43,7 @@ class TensorSource {
 
   virtual Operand describe(TensorHandle tensor, bool written) = 0;
   virtual void will_describe(TensorHandle) {}  // see Note [Fetching ahead]
-  virtual DType dtype_of(TensorHandle tensor) = 0;
+  virtual Outline outline(TensorHandle tensor) = 0;
 
   // A one-element tensor on another device of its type. It lasts as long as the source.
   virtual TensorHandle copy_to(TensorHandle tensor, Device device) = 0;

@@ -20,6 +20,10 @@ class OverlapCheck {
     if (view.numel > 0) entries_.push_back({view, written});
   }
 
+  void add(const OverlapCheck& other) {
+    entries_.insert(entries_.end(), other.entries_.begin(), other.entries_.end());
+  }
+
   // Throws if a written element is also part of another view, or twice part of its own. Exact:
   // interleaved views of one buffer pass.
   void run() const;

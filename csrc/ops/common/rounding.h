@@ -1,6 +1,6 @@
 // Stochastic rounding to 16 bits. The random bits are a pure function of the tensor's key, the
 // step and the element's position, so threads, instruction sets and restarts cannot change them.
-// torchops_ds/_state/random_bits.py is the same function.
+// torchops_ds/_codecs/random_bits.py is the same function.
 //
 // U is uint32_t or a SIMD vector of them.
 #pragma once
@@ -19,19 +19,35 @@ TORCHOPS_INLINE uint32_t scramble(uint32_t x, uint32_t key) {
   return x ^ (x >> 16);
 }
 
-// The random stream of one tensor in one step.
-struct RandomStream {
+// The random bits of one tensor in one step.
+struct RandomBits {
+  static constexpr uint32_t kSpread = 0x85ebca6bu, kMix = 0xc2b2ae35u;  // both are MurmurHash3's
+
   uint32_t start = 0;  // the counter of the first element
   uint32_t key = 0;
+  uint32_t spread = kSpread;
 
-  RandomStream() = default;
+  RandomBits() = default;
 
-  // rounding_key: the stream's id in the high half, the first element's position in the low.
-  TORCHOPS_INLINE RandomStream(uint64_t rounding_key, double step) {
+  // rounding_key: a sequence's id in the high half, the first element's position in the low.
+  TORCHOPS_INLINE RandomBits(uint64_t rounding_key, double step) {
     const auto id = static_cast<uint32_t>(rounding_key >> 32);
     const auto count = static_cast<uint32_t>(static_cast<uint64_t>(step));
     key = scramble(count, scramble(id, 0x9e3779b9u));
     start = scramble(id, scramble(count, 0x85ebca6bu)) + static_cast<uint32_t>(rounding_key);
+  }
+
+  // Every element draws the same bits, which lie in the middle of what this codec drops.
+  TORCHOPS_INLINE static RandomBits to_nearest(Codec codec) {
+    constexpr uint32_t kUndoMix = 0x7ed1b41du;
+    static_assert(kMix * kUndoMix == 1);
+    RandomBits constant;
+    constant.spread = 0;
+    // The last has 0x80000 for its low 20 bits, and 0x8008 for the high half of its remixed().
+    constant.key = kUndoMix * (codec == Codec::kExtra8Bits  ? 0x80u
+                               : codec == Codec::kFineCodes ? 0x80008000u
+                                                            : 0xfa880000u);
+    return constant;
   }
 
   // For the positions `first + lanes`. A light hash will do: it is one to one, so the well-mixed
@@ -39,9 +55,8 @@ struct RandomStream {
   // only keeps neighbours apart. With constant `lanes`, a vector takes one multiplication.
   template <class U = uint32_t>
   TORCHOPS_INLINE U draw(uint32_t first, U lanes = U(0)) const {
-    constexpr uint32_t kSpread = 0x85ebca6bu;  // both multipliers are MurmurHash3's
-    const U x = U((first + start) * kSpread) + lanes * U(kSpread);
-    return (x ^ (x >> 13) ^ U(key)) * U(0xc2b2ae35u);
+    const U x = U((first + start) * spread) + lanes * U(spread);
+    return (x ^ (x >> 13) ^ U(key)) * U(kMix);
   }
 };
 
@@ -51,8 +66,8 @@ TORCHOPS_INLINE U remixed(U draw) {
   return draw * U(0x9e3779b1u);
 }
 
-// 16 uniform bits for each stored value of an element, from its one draw. The second and third
-// state share theirs, so rounding keeps the order between a value and its running maximum.
+// 16 uniform bits for each stored value of an element, from its one draw. All states but the
+// first share theirs, so rounding keeps the order between a value and its running maximum.
 template <class U>
 TORCHOPS_INLINE U dither(U draw, Role role) {
   if (role == kState0) return draw & U(0xffffu);

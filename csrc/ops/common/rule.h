@@ -3,9 +3,9 @@
 //   struct Rule {
 //     static constexpr Declaration kDeclaration;
 //     template <class T> struct Update;   // the pass that moves the weight
-//     template <class T> struct Measure;  // if it has a measure_op: the pass before Update
-//     static double report(const Settings<Rule>&, const Measured&);  // from Measure for Update
-//     template <class T> struct Statistics;  // if it is factored: see Note [Factored rules]
+//     template <class T> struct Measure;  // if it has two passes: the pass before Update
+//     static double report(const Hyperparameters<Rule>&, const Measured&);  // from Measure for
+//     Update template <class T> struct Statistics;  // if it is factored: see Note [Factored rules]
 //   };
 //
 // A pass is the arithmetic of one walk over a tensor. T is float, or double for float64 tensors.
@@ -16,7 +16,7 @@
 //     static constexpr int kSums;              // how many per-tensor sums it feeds
 //     static constexpr bool kFineCodes;        // optional: see Note [Fine codes]
 //     static constexpr bool kFactored;         // optional: it reads Element::factor
-//     Pass(const Settings<Rule>&, const TensorFacts&);
+//     Pass(const Hyperparameters<Rule>&, const TensorFacts&);
 //     template <class V> void update(Element<V>&) const;                 // if it writes
 //     template <class V> void measure(const Element<V>&, V* terms) const;  // if kSums > 0
 //   };
@@ -40,7 +40,9 @@ namespace torchops {
 // kWeight is what the rule moves: the parameter, or its master. States are in the order of their
 // declaration. kCopy receives the new weight in another dtype: the 16-bit parameter beside a
 // master, DeepSpeed's p_copy, or ZenFlow's stale copy. A weight with extra bits has them there.
-enum Role : int { kWeight, kGrad, kState0, kState1, kState2, kCopy, kExtra = kCopy, kRoleCount };
+enum Role : int { kWeight, kGrad, kState0, kState1, kState2, kState3, kCopy, kRoleCount };
+
+inline constexpr Role kExtra = kCopy;
 
 static_assert(kCopy - kState0 == kMaxStates);
 
@@ -48,6 +50,8 @@ using Roles = unsigned;
 
 template <Role... kRoles>
 inline constexpr Roles kRoleSet = (0u | ... | (1u << kRoles));
+
+inline constexpr Roles kStateRoles = kRoleSet<kState0, kState1, kState2, kState3>;
 
 TORCHOPS_INLINE constexpr bool contains(Roles roles, Role role) { return (roles >> role) & 1u; }
 
@@ -69,7 +73,7 @@ struct CallValues {
 
 // The same, with inputs by name: settings["lr"]. A name that is not declared does not compile.
 template <class Rule>
-struct Settings {
+struct Hyperparameters {
   struct Name {
     int position;
     consteval Name(const char* name) : position(Rule::kDeclaration.find(name)) {
@@ -79,7 +83,7 @@ struct Settings {
 
   const CallValues& call;
 
-  TORCHOPS_INLINE Settings(const CallValues& call) : call(call) {}
+  TORCHOPS_INLINE Hyperparameters(const CallValues& call) : call(call) {}
   TORCHOPS_INLINE double operator[](Name name) const { return call.inputs[name.position]; }
 };
 
@@ -106,10 +110,14 @@ template <class Pass>
 concept ReadsFactors = Pass::kFactored;
 
 template <class Rule>
-concept TwoPasses = Rule::kDeclaration.measure_op != nullptr;
+concept TwoPasses = Rule::kDeclaration.two_passes;
 
 template <class Pass>
 concept HasFineCodes = Pass::kFineCodes;
+
+// It is one of conversions.h, and no part of a step.
+template <class Pass>
+concept Converts = Pass::kConverts;
 
 // Its Measure sums to 0, or its op refuses the call.
 template <class Rule>

@@ -4,8 +4,8 @@
 #include <cstdint>
 #include <span>
 
-#include "ops/common/batch.h"
 #include "ops/common/rounding.h"
+#include "ops/common/slots.h"
 
 namespace torchops {
 
@@ -63,6 +63,16 @@ TORCHOPS_INLINE float next_count(float count) {
   constexpr uint32_t kMantissa = 0x7fffff;
   const uint32_t bits = to_bits(count);
   return count < 0x1p24f ? count + 1 : from_bits((bits & ~kMantissa) | ((bits + 1) & kMantissa));
+}
+
+// Only a conversion may lack a key where it rounds, and then it rounds to nearest.
+TORCHOPS_INLINE RandomBits random_bits_of(const Slot& slot, double step) {
+  const Codecs& codecs = slot.format.codecs;
+  if (slot.key == Key::kAbsent) {
+    return RandomBits::to_nearest(slot.format.has_codes() ? codecs.states[0] : codecs.weight);
+  }
+  const uint64_t key = slot.rounding_key;
+  return {slot.key == Key::kValue ? key : *reinterpret_cast<const uint64_t*>(key), step};
 }
 
 struct StepInputs {

@@ -3,7 +3,7 @@
 #include <array>
 #include <optional>
 
-#include "ops/common/batch.h"
+#include "ops/common/slots.h"
 #include "ops/common/view.h"
 
 namespace torchops {

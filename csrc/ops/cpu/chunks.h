@@ -1,5 +1,5 @@
-// Cuts a batch into chunks and deals them to threads. The cuts depend on the sizes alone, so sums
-// that are kept for each chunk and added in order do not depend on the number of threads.
+// Cuts a workload into chunks and deals them to threads. The cuts depend on the sizes alone, so
+// sums that are kept for each chunk and added in order do not depend on the number of threads.
 #pragma once
 
 #include <algorithm>
@@ -7,7 +7,7 @@
 #include <span>
 #include <vector>
 
-#include "ops/common/batch.h"
+#include "ops/common/slots.h"
 #include "ops/cpu/threads.h"
 
 namespace torchops::cpu {
@@ -21,11 +21,11 @@ struct Chunk {
   double sums[2] = {};
 };
 
-inline std::vector<Chunk> cut_into_chunks(const Batch& batch) {
+inline std::vector<Chunk> cut_into_chunks(const Workload& workload) {
   std::vector<Chunk> chunks;
-  chunks.reserve(batch.slots.size());
-  for (size_t slot = 0; slot < batch.slots.size(); ++slot) {
-    const int64_t numel = batch.slots[slot].numel;
+  chunks.reserve(workload.slots.size());
+  for (size_t slot = 0; slot < workload.slots.size(); ++slot) {
+    const int64_t numel = workload.slots[slot].numel;
     for (int64_t begin = 0; begin < numel; begin += kChunk) {
       chunks.push_back({slot, begin, std::min(kChunk, numel - begin)});
     }

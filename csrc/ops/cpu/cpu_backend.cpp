@@ -9,18 +9,18 @@ namespace torchops::cpu {
 namespace {
 
 template <template <class> class Rule>
-void take_step(Threads& threads, const Batch& batch, GroupInputs groups) {
-  const Pass pass(batch, groups);
+void take_step(Threads& threads, const Workload& workload, GroupInputs groups) {
+  const Pass pass(workload, groups);
   if (pass.skips()) return;
-  std::vector<Chunk> chunks = cut_into_chunks(batch);
+  std::vector<Chunk> chunks = cut_into_chunks(workload);
   for_each_chunk(threads, chunks, Pass::Runner<Rule>(pass));
-  pass.advance_steps();
+  if constexpr (!Converts<Rule<float>>) pass.advance_steps();
 }
 
 template <template <class> class Rule>
-double total(Threads& threads, const Batch& batch, const StepInputs& inputs) {
-  const Pass pass(batch, {&inputs, 1});
-  std::vector<Chunk> chunks = cut_into_chunks(batch);
+double total(Threads& threads, const Workload& workload, const StepInputs& inputs) {
+  const Pass pass(workload, {&inputs, 1});
+  std::vector<Chunk> chunks = cut_into_chunks(workload);
   for_each_chunk(threads, chunks, Pass::Runner<Rule>(pass));
   double sum = 0;
   for (const Chunk& chunk : chunks) sum += chunk.sums[0];
@@ -30,26 +30,26 @@ double total(Threads& threads, const Batch& batch, const StepInputs& inputs) {
 using TensorSums = std::vector<std::array<double, 2>>;
 
 template <class Rule>
-void take_two_passes(Threads& threads, const Batch& batch, const Pass& pass, Part part,
+void take_two_passes(Threads& threads, const Workload& workload, const Pass& pass, Passes passes,
                      Array given_sums, Array reports) {
   const bool skip = pass.skips();
   const auto report = [&](size_t number, const auto& sums) {
-    const Slot& slot = batch.slots[number];
+    const Slot& slot = workload.slots[number];
     const Measured measured{pass.step_of(slot), double(slot.numel), {sums[0], sums[1]}};
     return skip ? 1 : Rule::report(pass.settings(slot), measured);
   };
   std::vector<Chunk> chunks;
-  if (!skip) chunks = cut_into_chunks(batch);
-  TensorSums sums(batch.slots.size());
+  if (!skip) chunks = cut_into_chunks(workload);
+  TensorSums sums(workload.slots.size());
   Pass::Runner<Rule::template Measure> measure(pass);
   Pass::Runner<Rule::template Update> update(pass);
 
-  if (part == Part::kFinish) {
+  if (passes == Passes::kFinish) {
     for (size_t i = 0; i < 2 * sums.size(); ++i) sums[i / 2][i % 2] = given_sums.get(i);
   } else {
     // A tensor of one chunk has its sums at once, and is finished while it is still in the cache.
     const auto finishes_early = [&](const Chunk& chunk) {
-      return part == Part::kWhole && chunk.count == batch.slots[chunk.slot].numel;
+      return passes == Passes::kWhole && chunk.count == workload.slots[chunk.slot].numel;
     };
     for_each_chunk(threads, chunks, [&, measure, update](Chunk& chunk) mutable {
       measure(chunk);
@@ -64,12 +64,12 @@ void take_two_passes(Threads& threads, const Batch& batch, const Pass& pass, Par
     std::erase_if(chunks, finishes_early);
   }
 
-  if (part == Part::kMeasure) {
+  if (passes == Passes::kMeasure) {
     for (size_t i = 0; i < 2 * sums.size(); ++i) given_sums.set(i, sums[i / 2][i % 2]);
     return;
   }
   for (size_t slot = 0; slot < sums.size(); ++slot) {
-    reports.set(batch.slots[slot].number, report(slot, sums[slot]));
+    reports.set(workload.slots[slot].number, report(slot, sums[slot]));
   }
   for_each_chunk(threads, chunks, [&, update](Chunk& chunk) mutable {
     update(chunk, report(chunk.slot, sums[chunk.slot]));
@@ -79,34 +79,41 @@ void take_two_passes(Threads& threads, const Batch& batch, const Pass& pass, Par
 
 }  // namespace
 
-void CpuBackend::step(const Batch& batch, GroupInputs groups, Part part, Array sums,
+void CpuBackend::step(const Workload& workload, GroupInputs groups, Passes passes, Array sums,
                       Array reports) {
   AllRules::with(groups[0].rule, [&]<class Rule>() {
     if constexpr (TwoPasses<Rule>) {
-      Pass pass(batch, groups);
+      Pass pass(workload, groups);
       if constexpr (Rule::kDeclaration.factored) {
-        if (part == Part::kWhole && !pass.skips()) {
-          FactorMaker<Rule::template Statistics> maker(batch, pass);
+        if (passes == Passes::kWhole && !pass.skips()) {
+          FactorMaker<Rule::template Statistics> maker(workload, pass);
           pass.factors = maker.run(threads_);
-          return take_two_passes<Rule>(threads_, batch, pass, part, sums, reports);
+          return take_two_passes<Rule>(threads_, workload, pass, passes, sums, reports);
         }
       }
-      take_two_passes<Rule>(threads_, batch, pass, part, sums, reports);
+      take_two_passes<Rule>(threads_, workload, pass, passes, sums, reports);
     } else {
-      take_step<Rule::template Update>(threads_, batch, groups);
+      take_step<Rule::template Update>(threads_, workload, groups);
     }
   });
 }
 
-void CpuBackend::grad_norm(const Batch& batch, Scalar grad_scale, Array norm) {
-  const double squares = total<GradSquares>(threads_, batch, {.grad_scale = grad_scale});
+void CpuBackend::convert(const Workload& workload) {
+  const StepInputs inputs;
+  with_conversion(workload.slots[0].format, [&]<class Conversion>() {
+    take_step<Conversion::template Pass>(threads_, workload, {&inputs, 1});
+  });
+}
+
+void CpuBackend::grad_norm(const Workload& workload, Scalar grad_scale, Array norm) {
+  const double squares = total<GradSquares>(threads_, workload, {.grad_scale = grad_scale});
   norm.set(0, unscaled_norm(squares, grad_scale.read()));
 }
 
-bool CpuBackend::passes_probe(const Batch& batch, const StepInputs& inputs) {
+bool CpuBackend::passes_probe(const Workload& workload, const StepInputs& inputs) {
   double sum = 0;
   AllRules::with(inputs.rule, [&]<class Rule>() {
-    if constexpr (Probes<Rule>) sum = total<Rule::template Measure>(threads_, batch, inputs);
+    if constexpr (Probes<Rule>) sum = total<Rule::template Measure>(threads_, workload, inputs);
   });
   return sum == 0;
 }

@@ -5,15 +5,16 @@
 
 namespace torchops::cpu {
 
-// Needs no torch: a Batch can be filled in from plain addresses.
+// Needs no torch: a Workload can be filled in from plain addresses.
 class CpuBackend final : public Backend {
  public:
   explicit CpuBackend(Threads& threads) : threads_(threads) {}
 
-  void step(const Batch& batch, GroupInputs groups, Part part = Part::kWhole, Array sums = {},
-            Array reports = {}) override;
-  void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override;
-  bool passes_probe(const Batch& batch, const StepInputs& inputs) override;
+  void step(const Workload& workload, GroupInputs groups, Passes passes = Passes::kWhole,
+            Array sums = {}, Array reports = {}) override;
+  void convert(const Workload& workload) override;
+  void grad_norm(const Workload& workload, Scalar grad_scale, Array norm) override;
+  bool passes_probe(const Workload& workload, const StepInputs& inputs) override;
 
  private:
   Threads& threads_;

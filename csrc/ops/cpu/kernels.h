@@ -6,10 +6,11 @@
 #include <tuple>
 #include <vector>
 
-#include "ops/common/batch.h"
+#include "ops/common/conversions.h"
 #include "ops/common/encodings.h"
 #include "ops/common/grad_squares.h"
 #include "ops/common/rules.h"
+#include "ops/common/slots.h"
 
 namespace torchops::cpu {
 
@@ -29,7 +30,7 @@ struct Span {
   uint8_t* scales[kMaxStates];
   int64_t count;
   Format format;
-  RandomStream random;  // starts at the span's first element
+  RandomBits random;  // starts at the span's first element
   // For a pass that reads factors: the tensor's, and the elements that are no padding.
   const Factors* factors;
   int64_t first, end;
@@ -75,10 +76,15 @@ auto kernels_of_rule() {
   }
 }
 
+template <class... Conversions>
+using KernelsOfConversions = std::tuple<Kernel<typename Conversions::template Pass<float>>...>;
+
 template <class... Rules>
-auto kernels_of(RuleList<Rules...>)
-    -> decltype(std::tuple_cat(KernelsOfPass<GradSquares>(), KernelsOfPass<RowSquares>(),
-                               kernels_of_rule<Rules>()...));
+auto kernels_of(RuleList<Rules...>) -> decltype(std::tuple_cat(
+    KernelsOfPass<GradSquares>(), KernelsOfPass<RowSquares>(),
+    KernelsOfConversions<EncodeWeight, DecodeWeight, EncodeState<false>, DecodeState<false>,
+                         EncodeState<true>, DecodeState<true>>(),
+    kernels_of_rule<Rules>()...));
 
 using Kernels = decltype(kernels_of(AllRules()));
 

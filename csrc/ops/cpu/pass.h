@@ -8,15 +8,15 @@
 #include "ops/common/prefetch.h"
 #include "ops/common/step_inputs.h"
 #include "ops/cpu/chunks.h"
-#include "ops/cpu/stage.h"
+#include "ops/cpu/staging.h"
 
 namespace torchops::cpu {
 
 // What stays the same for all chunks of a call.
 class Pass {
  public:
-  Pass(const Batch& batch, GroupInputs groups)
-      : factors(batch.statistics), batch_(batch), groups_(groups), kernels_(kernels()) {
+  Pass(const Workload& workload, GroupInputs groups)
+      : factors(workload.statistics), workload_(workload), groups_(groups), kernels_(kernels()) {
     settings_.reserve(groups.size());
     for (const StepInputs& inputs : groups) settings_.push_back(inputs.resolve());
   }
@@ -38,9 +38,9 @@ class Pass {
     explicit Runner(const Pass& pass) : pass_(pass) {}
 
     void operator()(Chunk& chunk, double report = 1) {
-      const Slot& slot = pass_.batch_.slots[chunk.slot];
-      if (chunk.begin == 0 && chunk.slot + 1 < pass_.batch_.slots.size()) {
-        for (const char* start : pass_.batch_.slots[chunk.slot + 1].data) prefetch(start, 2);
+      const Slot& slot = pass_.workload_.slots[chunk.slot];
+      if (chunk.begin == 0 && chunk.slot + 1 < pass_.workload_.slots.size()) {
+        for (const char* start : pass_.workload_.slots[chunk.slot + 1].data) prefetch(start, 2);
       }
       const TensorFacts facts{pass_.step_of(slot), report, slot.format.has_random_state()};
       if (const std::tuple now{slot.group, facts.step, report, facts.has_random_state};
@@ -53,7 +53,10 @@ class Pass {
         if (!rule) rule.emplace(pass_.settings(slot), facts);
         pass_.run(*rule, slot, facts.step, chunk);
       };
-      slot.format.is_double() ? run(in_double_) : run(in_float_);
+      if constexpr (!Converts<Rule<float>>) {
+        if (slot.format.is_double()) return run(in_double_);
+      }
+      run(in_float_);
     }
 
    private:
@@ -64,7 +67,7 @@ class Pass {
   };
 
   void advance_steps() const {
-    for (const Slot& slot : batch_.slots) {
+    for (const Slot& slot : workload_.slots) {
       if (slot.step) *slot.step = next_count(*slot.step);
     }
   }
@@ -74,11 +77,11 @@ class Pass {
     const auto run_span = [&](int64_t begin, int64_t count, auto&& address_of) {
       Span span{.count = count, .format = slot.format};
       for (int role = 0; role < kRoleCount; ++role) span.data[role] = address_of(role);
-      for (int state = 0; state < kMaxStates && slot.scales[state]; ++state) {
-        span.scales[state] = slot.scales[state] + begin / kCodeBlock;
+      for (int state = 0; state < kMaxStates; ++state) {
+        if (slot.scales[state]) span.scales[state] = slot.scales[state] + begin / kCodeBlock;
       }
       if (slot.format.draws()) {
-        span.random = RandomStream(slot.rounding_key, step);
+        span.random = random_bits_of(slot, step);
         span.random.start += static_cast<uint32_t>(begin);
       }
       if constexpr (ReadsFactors<Rule>) {
@@ -89,7 +92,7 @@ class Pass {
       std::get<Kernel<Rule>>(kernels_).run(rule, span, chunk.sums);
     };
 
-    const Walk* walk = slot.walk < 0 ? nullptr : &batch_.walks[slot.walk];
+    const Walk* walk = slot.walk < 0 ? nullptr : &workload_.walks[slot.walk];
     const int64_t body = chunk.count & -granule(slot.format), in_place = walk ? 0 : body;
     if (in_place > 0) {
       run_span(chunk.begin, in_place, [&](int role) {
@@ -100,17 +103,19 @@ class Pass {
     const int64_t tail = chunk.begin + body, end = chunk.begin + chunk.count;
     for (int64_t begin = chunk.begin + in_place, count; begin < end; begin += count) {
       count = std::min(kTile, (begin < tail ? tail : end) - begin);
-      Stage stage(slot, walk, begin, count);
-      stage.gather(loaded_roles<Rule>(slot.format));
+      Staging staging(slot, walk, begin, count);
+      staging.gather(loaded_roles<Rule>(slot.format));
       // Where no sum is taken, the padding may pass for elements, and that loop is faster.
-      const int64_t padded = Rule::kSums > 0 ? count : (count + kBlock - 1) / kBlock * kBlock;
-      run_span(begin, padded, [&](int role) { return stage.buffer(role); });
-      stage.scatter(stored_roles<Rule>(slot.format));
+      // A conversion has decoded nothing, so it must fill its whole block.
+      const int64_t unit = Converts<Rule> ? granule(slot.format) : kBlock;
+      const int64_t padded = Rule::kSums > 0 ? count : (count + unit - 1) / unit * unit;
+      run_span(begin, padded, [&](int role) { return staging.buffer(role); });
+      staging.scatter(stored_roles<Rule>(slot.format));
     }
   }
 
  private:
-  const Batch& batch_;
+  const Workload& workload_;
   const GroupInputs groups_;
   std::vector<CallValues> settings_;
   const Kernels& kernels_;

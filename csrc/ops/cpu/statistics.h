@@ -12,14 +12,14 @@ template <template <class> class Statistics>
 class FactorMaker {
  public:
   // Takes all the memory that it needs, and changes nothing yet.
-  FactorMaker(const Batch& batch, const Pass& pass)
-      : batch_(batch), pass_(pass), factors_(batch.statistics) {
+  FactorMaker(const Workload& workload, const Pass& pass)
+      : workload_(workload), pass_(pass), factors_(workload.statistics) {
     const auto room = [&](const Slot& slot, int64_t count) {
       rooms_.emplace_back(new char[count * (slot.format.is_double() ? 8 : 4)]);
       return rooms_.back().get();
     };
-    for (size_t i = 0; i < batch.slots.size(); ++i) {
-      const Slot& slot = batch.slots[i];
+    for (size_t i = 0; i < workload.slots.size(); ++i) {
+      const Slot& slot = workload.slots[i];
       Factors& own = factors_[i];
       if (own.of_rows) own.of_rows = room(slot, own.matrices * own.rows);
       own.of_columns = room(slot, own.matrices * own.columns);
@@ -38,7 +38,7 @@ class FactorMaker {
   std::span<const Factors> run(Threads& threads) {
     const auto in_its_real = [&](auto work) {
       return [&, work](Chunk& chunk) {
-        const Slot& slot = batch_.slots[chunk.slot];
+        const Slot& slot = workload_.slots[chunk.slot];
         const TensorFacts facts{pass_.step_of(slot)};
         slot.format.is_double() ? work(Statistics<double>(pass_.settings(slot), facts), chunk)
                                 : work(Statistics<float>(pass_.settings(slot), facts), chunk);
@@ -63,13 +63,13 @@ class FactorMaker {
   // A chunk begins with the number of a band, and counts elements.
   template <class T>
   void sum_bands(const Statistics<T>& rule, const Chunk& chunk) const {
-    const Factors& own = batch_.statistics[chunk.slot];
+    const Factors& own = workload_.statistics[chunk.slot];
     for (int64_t band = chunk.begin; band < chunk.begin + chunk.count / band_size(own); ++band) {
       T* column_sums = reinterpret_cast<T*>(band_sums_[chunk.slot]) + band * own.columns;
       std::fill_n(column_sums, own.columns, T(0));
       const int64_t top = band / bands_of(own) * own.rows, first = band % bands_of(own) * kBand;
       for (int64_t row = top + first; row < top + std::min(first + kBand, own.rows); ++row) {
-        const double sum = add_squares(RowSquares<T>{rule.unscale}, batch_.slots[chunk.slot],
+        const double sum = add_squares(RowSquares<T>{rule.unscale}, workload_.slots[chunk.slot],
                                        row * own.columns, own.columns, column_sums);
         if (!own.of_rows) continue;
         T& statistic = own.row_values<T>()[row];
@@ -90,11 +90,11 @@ class FactorMaker {
       chunk.count = std::min(kTile, count - done);
       piece.data[kWeight] = reinterpret_cast<char*>(column_sums + done);
       piece.data[kGrad] = slot.data[kGrad] + (first + done) * size_of(slot.format.dtypes[kGrad]);
-      Stage stage(slot, slot.walk < 0 ? nullptr : &batch_.walks[slot.walk], first + done,
-                  chunk.count);
+      Staging staging(slot, slot.walk < 0 ? nullptr : &workload_.walks[slot.walk], first + done,
+                      chunk.count);
       if (slot.walk >= 0) {
-        stage.gather(kRoleSet<kGrad>);
-        piece.data[kGrad] = stage.buffer(kGrad);
+        staging.gather(kRoleSet<kGrad>);
+        piece.data[kGrad] = staging.buffer(kGrad);
       }
       pass_.run(rule, piece, 1, chunk);
     }
@@ -103,7 +103,7 @@ class FactorMaker {
 
   template <class T>
   void finish(const Statistics<T>& rule, size_t slot) const {
-    const Factors &own = batch_.statistics[slot], &made = factors_[slot];
+    const Factors &own = workload_.statistics[slot], &made = factors_[slot];
     const int64_t bands = bands_of(own);
     for (int64_t matrix = 0; matrix < own.matrices; ++matrix) {
       const T* sums = reinterpret_cast<T*>(band_sums_[slot]) + matrix * bands * own.columns;
@@ -124,7 +124,7 @@ class FactorMaker {
     }
   }
 
-  const Batch& batch_;
+  const Workload& workload_;
   const Pass& pass_;
   std::vector<Factors> factors_;
   std::vector<char*> band_sums_;

@@ -3,7 +3,7 @@
 
 #include <type_traits>
 
-#include "ops/cuda/pack.h"
+#include "ops/cuda/lanes.h"
 
 namespace torchops::cuda {
 
@@ -39,7 +39,7 @@ struct alignas(kBytes) Access {
 
 // One byte of each lane, in one access.
 template <int kLanes>
-TORCHOPS_INLINE void write_low_bytes(char* address, const Pack<uint32_t, kLanes>& values) {
+TORCHOPS_INLINE void write_low_bytes(char* address, const Lanes<uint32_t, kLanes>& values) {
   uint32_t words[Access<kLanes>::kWords] = {};
   TORCHOPS_UNROLL
   for (int i = 0; i < kLanes; ++i) words[i / 4] |= (values.lanes[i] & 0xff) << 8 * (i % 4);
@@ -55,12 +55,12 @@ inline constexpr int kRawWords = 5;
 // The others move in words, and 16-bit ones that start within a word have half a word at each end.
 // No byte outside the pack is touched.
 template <int kItemBytes, int kLanes, bool kIsAligned>
-struct PackBytes {
+struct LaneBytes {
   static constexpr int kBytes = kItemBytes * kLanes;
   static constexpr int kWords = Access<kBytes>::kWords;
 
   // `first` is the address of any pack of the operand: all are aligned alike.
-  TORCHOPS_INLINE explicit PackBytes(const char* first)
+  TORCHOPS_INLINE explicit LaneBytes(const char* first)
       : misalignment_(kIsAligned ? 0 : reinterpret_cast<uintptr_t>(first) % kBytes) {}
 
   // Only starts loads. Anything that looked at their bits would wait for them.

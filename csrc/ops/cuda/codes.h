@@ -1,8 +1,8 @@
 // Neighbouring threads encode one block of a state. See Note [Codes].
 #pragma once
 
-#include "ops/common/batch.h"
 #include "ops/common/encodings.h"
+#include "ops/common/slots.h"
 #include "ops/cuda/access.h"
 
 namespace torchops::cuda {
@@ -23,14 +23,14 @@ __device__ inline bool has_aligned_bytes(const Slot& slot) {
 // The whole warp must call it. A thread has `count` values from `index` on, in 16 bits each, and
 // zeros behind them. Every thread has read the old scale by the time that it comes to a shuffle.
 template <bool kFine, int kLanes>
-__device__ __forceinline__ void encode_block(const Slot& slot, const RandomStream& random,
-                                             int state, Codec codec, uint64_t index, int count,
-                                             bool at_once, const Pack<uint32_t, kLanes>& coarse) {
+__device__ __forceinline__ void encode_block(const Slot& slot, const RandomBits& random, int state,
+                                             CoarseCodec codec, uint64_t index, int count,
+                                             bool at_once, const Lanes<uint32_t, kLanes>& coarse) {
   const auto value = [&](int i) { return static_cast<int>(coarse.lanes[i]); };
   int largest = 0;
   TORCHOPS_UNROLL
   for (int i = 0; i < kLanes; ++i)
-    largest = max(largest, static_cast<int16_t>(Codec::rank(value(i))));
+    largest = max(largest, static_cast<int16_t>(CoarseCodec::rank(value(i))));
   TORCHOPS_UNROLL
   for (int distance = kCodeBlock / kLanes / 2; distance > 0; distance /= 2) {
     largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
@@ -38,18 +38,18 @@ __device__ __forceinline__ void encode_block(const Slot& slot, const RandomStrea
   const int scale = kFine ? FineCodec::scale(largest) : codec.scale(largest);
   if (index % kCodeBlock == 0) slot.scales[state][index / kCodeBlock] = scale;
 
-  Pack<uint32_t, kLanes> codes;
+  Lanes<uint32_t, kLanes> codes;
   bool any_below_range = false;
   TORCHOPS_UNROLL
   for (int i = 0; i < kLanes; ++i) {
     codes.lanes[i] = kFine ? FineCodec::encode(value(i), scale, random.draw(index + i))
                            : codec.encode(value(i), scale);
-    any_below_range |= Codec::is_below_range(value(i), scale);
+    any_below_range |= CoarseCodec::is_below_range(value(i), scale);
   }
   if (!kFine && codec.is_signed && any_below_range) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i)
-      codes.lanes[i] |= Codec::rises(value(i), scale, random.draw(index + i));
+      codes.lanes[i] |= CoarseCodec::rises(value(i), scale, random.draw(index + i));
   }
   char* address = slot.data[kState0 + state] + index;
   if (at_once) return write_low_bytes(address, codes);

@@ -5,16 +5,16 @@
 #include <torch/headeronly/util/Half.h>
 
 #include "ops/common/dtype.h"
-#include "ops/cuda/pack.h"
+#include "ops/cuda/lanes.h"
 
 namespace torchops::cuda {
 
 // Each lane holds 16 bits, in its low half.
 template <int kLanes>
-using Shorts = Pack<uint32_t, kLanes>;
+using Shorts = Lanes<uint32_t, kLanes>;
 
 template <int kLanes>
-TORCHOPS_INLINE Pack<float, kLanes> widen(DType dtype, Shorts<kLanes> x) {
+TORCHOPS_INLINE Lanes<float, kLanes> widen(DType dtype, Shorts<kLanes> x) {
   if (dtype == DType::kBFloat16) {
     TORCHOPS_RETURN_LANES(float, torchops::from_bits(x.lanes[i] << 16));
   }
@@ -23,7 +23,7 @@ TORCHOPS_INLINE Pack<float, kLanes> widen(DType dtype, Shorts<kLanes> x) {
 }
 
 template <int kLanes>
-TORCHOPS_INLINE Shorts<kLanes> narrow(DType dtype, Pack<float, kLanes> x) {
+TORCHOPS_INLINE Shorts<kLanes> narrow(DType dtype, Lanes<float, kLanes> x) {
   if (dtype == DType::kBFloat16) {
     TORCHOPS_RETURN_LANES(uint32_t, c10::BFloat16(x.lanes[i]).x);
   }

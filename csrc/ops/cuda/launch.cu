@@ -1,6 +1,7 @@
 // The ops as launches on a GPU.
 #include "ops/cuda/launch.h"
 
+#include "ops/common/conversions.h"
 #include "ops/common/grad_squares.h"
 #include "ops/common/rules.h"
 #include "ops/cuda/launches.h"
@@ -10,28 +11,37 @@ namespace {
 
 class GpuBackend final : public Backend {
  public:
-  void step(const Batch& batch, GroupInputs groups, Part part, Array sums, Array reports) override {
-    Launches launches(batch, groups);
+  void step(const Workload& workload, GroupInputs groups, Passes passes, Array sums,
+            Array reports) override {
+    Launches launches(workload, groups);
     AllRules::with(groups[0].rule, [&]<class Rule>() {
       if constexpr (TwoPasses<Rule>) {
-        two_passes<Rule>(launches, batch, part, sums, reports);
+        two_passes<Rule>(launches, workload, passes, sums, reports);
       } else {
         launches.pass(launches.room_for<Rule::template Update>());
       }
     });
   }
 
-  void grad_norm(const Batch& batch, Scalar grad_scale, Array norm) override {
+  void convert(const Workload& workload) override {
+    const StepInputs inputs;
+    Launches launches(workload, {&inputs, 1});
+    with_conversion(workload.slots[0].format, [&]<class Conversion>() {
+      launches.pass(launches.room_for<Conversion::template Pass>());
+    });
+  }
+
+  void grad_norm(const Workload& workload, Scalar grad_scale, Array norm) override {
     const StepInputs inputs{.grad_scale = grad_scale};
-    Launches launches(batch, {&inputs, 1});
+    Launches launches(workload, {&inputs, 1});
     launches.global_norm(add_up<GradSquares>(launches), grad_scale, norm);
   }
 
-  bool passes_probe(const Batch& batch, const StepInputs& inputs) override {
+  bool passes_probe(const Workload& workload, const StepInputs& inputs) override {
     double sum = 0;
     AllRules::with(inputs.rule, [&]<class Rule>() {
       if constexpr (Probes<Rule>) {
-        Launches launches(batch, {&inputs, 1});
+        Launches launches(workload, {&inputs, 1});
         const Array total = launches.doubles(1);
         launches.global_norm(add_up<Rule::template Measure>(launches), {1}, total);
         sum = launches.wait_and_read(total);
@@ -42,17 +52,17 @@ class GpuBackend final : public Backend {
 
  private:
   template <class Rule>
-  static void two_passes(Launches& launches, const Batch& batch, Part part, Array sums,
+  static void two_passes(Launches& launches, const Workload& workload, Passes passes, Array sums,
                          Array reports) {
-    if (part == Part::kMeasure) {
+    if (passes == Passes::kMeasure) {
       return launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
     }
     const auto second = launches.room_for<Rule::template Update>();
-    if (part == Part::kWhole) {
-      sums = launches.doubles(2 * (size_t(batch.slots.back().number) + 1));
+    if (passes == Passes::kWhole) {
+      sums = launches.doubles(2 * (size_t(workload.slots.back().number) + 1));
       const auto first = launches.room_for<Rule::template Measure>();
       if constexpr (Rule::kDeclaration.factored) {
-        launches.make_factors<Rule::template Statistics>(batch);
+        launches.make_factors<Rule::template Statistics>(workload);
       }
       launches.pass(first);
       launches.tensor_sums(first.chunk_sums, sums);

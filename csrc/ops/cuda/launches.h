@@ -14,13 +14,15 @@ namespace torchops::cuda {
 
 class Launches {
  public:
-  Launches(const Batch& batch, GroupInputs groups)
-      : device_(batch.device_index), plan_(batch), job_count_(static_cast<int>(plan_.jobs.size())) {
+  Launches(const Workload& workload, GroupInputs groups)
+      : device_(workload.device_index),
+        plan_(workload),
+        job_count_(static_cast<int>(plan_.jobs.size())) {
     Payloads payloads(Upload<Gpu::kArgumentBytes>::kBytes);
     jobs_ = table<Job>(plan_.jobs, payloads);
-    walks_ = table<Walk>(batch.walks, payloads);
+    walks_ = table<Walk>(workload.walks, payloads);
     groups_ = table(groups, payloads);
-    factors_ = table<Factors>(batch.statistics, payloads);
+    factors_ = table<Factors>(workload.statistics, payloads);
     upload_all(payloads);
   }
 
@@ -43,13 +45,16 @@ class Launches {
   template <template <class> class Rule, class Reporter = NoReport>
   void pass(Room<Rule> room, Reporter report = {}) {
     for_each(Prepare<Rule, Reporter>{jobs_, groups_, report, room.prepared}, job_count_);
-    pass_of_width<k16Bit>(room);
-    pass_of_width<k32Bit>(room);
-    pass_of_width<kMixed>(room);
-    pass_of_width<k64Bit>(room);
-    if constexpr (Rule<float>::kReads == kRoleSet<kGrad>) {
+    if constexpr (!Converts<Rule<float>>) {
+      pass_of_width<k16Bit>(room);
+      pass_of_width<k32Bit>(room);
+      pass_of_width<kMixed>(room);
+      pass_of_width<k64Bit>(room);
+    }
+    if constexpr (Rule<float>::kWrites == 0 && Rule<float>::kReads == kRoleSet<kGrad>) {
       return;
-    } else if constexpr (Rule<float>::kSums > 0 || HasFineCodes<Rule<float>>) {
+    } else if constexpr (Rule<float>::kSums > 0 || HasFineCodes<Rule<float>> ||
+                         Converts<Rule<float>>) {
       // Wider packs would change the order of a sum, and Muon's time is in its products.
       pass_of_width<kEncoded>(room, kWidthCount);
     } else {
@@ -61,9 +66,9 @@ class Launches {
 
   // Advances the statistics. Later passes read the factors that this makes of them.
   template <template <class> class Statistics>
-  void make_factors(const Batch& batch) {
+  void make_factors(const Workload& workload) {
     std::vector<FactorJob> jobs;
-    std::vector<Factors> factors(batch.statistics);
+    std::vector<Factors> factors(workload.statistics);
     int64_t blocks[kFactorWorkCount] = {};
     size_t bytes = 0;
     const auto lay_out = [&](char* room) {
@@ -72,7 +77,7 @@ class Launches {
           const size_t size = divide_up(count * (job.slot.format.is_double() ? 8 : 4), 8) * 8;
           return room ? std::exchange(room, room + size) : (bytes += size, nullptr);
         };
-        FactorJob made{.statistics = batch.statistics[job.slot.number]};
+        FactorJob made{.statistics = workload.statistics[job.slot.number]};
         Factors& own = factors[job.slot.number] = made.statistics;
         if (own.of_rows) own.of_rows = take(own.matrices * own.rows);
         own.of_columns = take(own.matrices * own.columns);

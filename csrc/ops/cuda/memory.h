@@ -36,9 +36,9 @@ struct Offsets {
 template <Width kWidth>
 TORCHOPS_INLINE Format folded(Format format) {
   if constexpr (is_fixed(kWidth)) return fixed_format(kWidth);
-  if constexpr (kWidth != kMixed && kWidth != kEncoded) format.has_master = false;
+  if constexpr (kWidth != kMixed && kWidth != kEncoded) format.codecs.weight = Codec::kFloats;
   if constexpr (kWidth == k16Bit || kWidth == k32Bit) format.dtypes[kCopy] = DType::kNone;
-  if constexpr (kWidth == k32Bit) format.stochastic = Stochastic::kOff;
+  if constexpr (kWidth == k32Bit) format.codecs.stochastic = Stochastic::kOff;
   return format;
 }
 
@@ -48,13 +48,13 @@ template <Width kWidth, int kLanes>
 class Memory {
  public:
   using T = RealOf<kWidth>;
-  using Value = Pack<T, kLanes>;
-  using Bits = Pack<uint32_t, kLanes>;
+  using Value = Lanes<T, kLanes>;
+  using Bits = Lanes<uint32_t, kLanes>;
   static constexpr bool kMayEncode = kWidth >= kEncoded;
 
   // `index` is the number of the first element. See Note [Element order].
   template <class Rule>
-  TORCHOPS_INLINE void fetch(const Slot& slot, const RandomStream& random, int64_t index,
+  TORCHOPS_INLINE void fetch(const Slot& slot, const RandomBits& random, int64_t index,
                              const Offsets& offsets) {
     format_ = folded<kWidth>(slot.format);
     has_fine_codes_ = HasFineCodes<Rule>;
@@ -100,7 +100,7 @@ class Memory {
   TORCHOPS_INLINE Value load(Role role) const {
     if constexpr (kMayEncode) {
       if (format_.is_code(role)) {
-        const Codec codec{format_.dtypes[role] == DType::kInt8};
+        const auto codec = CoarseCodec::of(format_.codec_of(role));
         const int scale = scales_[role - kState0];
         const auto bits = [&](uint8_t code) {
           if (has_fine_codes_) return FineCodec::decode(code, scale);
@@ -162,8 +162,8 @@ class Memory {
   static constexpr bool kMayBeWide = kWidth != k16Bit && !is_fixed(kWidth);
   static constexpr bool kIsAligned = kLanes == 1 || is_fixed(kWidth);
 
-  using Narrow = PackBytes<2, kLanes, kIsAligned>;
-  using Wide = PackBytes<sizeof(T), kLanes, kIsAligned>;
+  using Narrow = LaneBytes<2, kLanes, kIsAligned>;
+  using Wide = LaneBytes<sizeof(T), kLanes, kIsAligned>;
 
   TORCHOPS_INLINE bool is_narrow(Role role) const {
     if (kMayEncode) return size_of(format_.dtypes[role]) == 2;

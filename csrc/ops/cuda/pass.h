@@ -1,4 +1,4 @@
-// A rule over a whole batch: first one thread for each tensor, then one block for each chunk.
+// A rule over a whole workload: first one thread for each tensor, then one block for each chunk.
 #pragma once
 
 #include "ops/common/step_inputs.h"
@@ -13,7 +13,7 @@ template <template <class> class Rule>
 struct Prepared {
   Rule<float> in_float;
   Rule<double> in_double;
-  RandomStream random;
+  RandomBits random;
   bool skip;
 };
 
@@ -57,9 +57,10 @@ struct Prepare {
     const TensorFacts facts{step, report(settings, job.slot, step),
                             job.slot.format.has_random_state()};
     prepared[i] = {Rule<float>(settings, facts), Rule<double>(settings, facts),
-                   RandomStream(job.slot.rounding_key, facts.step), settings.skip};
+                   random_bits_of(job.slot, facts.step), settings.skip};
     // The pass that moves the weights is the last of its step.
-    if (contains(Rule<float>::kWrites, kWeight) && job.slot.step && !settings.skip) {
+    constexpr bool kIsLast = contains(Rule<float>::kWrites, kWeight) && !Converts<Rule<float>>;
+    if (kIsLast && job.slot.step && !settings.skip) {
       *job.slot.step = static_cast<float>(step);
     }
   }
@@ -92,7 +93,8 @@ struct Pass {
     // Copies, so that the compiler knows that no store changes them.
     const Job job = jobs[found];
     const Rule rule = rule_of(prepared[found]);
-    const RandomStream random = prepared[found].random;
+    RandomBits random = prepared[found].random;
+    if constexpr (!Converts<Rule>) random.spread = RandomBits::kSpread;  // it needs no register
     if (prepared[found].skip) return {};
 
     const int64_t begin = int64_t{chunk - job.first_chunk} * kChunk;
@@ -108,8 +110,8 @@ struct Pass {
   }
 
   __device__ __forceinline__ void run_by_threads(const Slot& slot, const Rule& rule,
-                                                 const RandomStream& random, int64_t begin,
-                                                 int count, int thread, T* sums) const {
+                                                 const RandomBits& random, int64_t begin, int count,
+                                                 int thread, T* sums) const {
     // Single elements of neighbouring threads should be neighbours too. But sums keep the order
     // that packs give them, so that a tensor's strides change no bit of a result.
     const bool plain = slot.walk < 0;
@@ -141,7 +143,7 @@ struct Pass {
 
   // A warp takes whole blocks of codes, and all its threads stay for the last one's scale.
   __device__ __forceinline__ void run_by_warps(const Slot& slot, const Rule& rule,
-                                               const RandomStream& random, int64_t begin, int count,
+                                               const RandomBits& random, int64_t begin, int count,
                                                int thread, T* sums) const {
     const Format format = folded<kWidth>(slot.format);
     const bool plain = slot.walk < 0 && has_aligned_bytes(slot);
@@ -167,11 +169,11 @@ struct Pass {
           }
         }
       }
-      if (!format.has_codes()) continue;
       TORCHOPS_UNROLL
       for (int state = 0; state < kMaxStates; ++state) {
-        if (!contains(Rule::kWrites, Role(kState0 + state))) continue;
-        const Codec codec{format.dtypes[kState0 + state] == DType::kInt8};
+        const auto role = Role(kState0 + state);
+        if (!contains(Rule::kWrites, role) || !format.is_code(role)) continue;
+        const auto codec = CoarseCodec::of(format.codec_of(role));
         encode_block<HasFineCodes<Rule>>(slot, random, state, codec, index, own, packed,
                                          coarse[state]);
       }
@@ -179,8 +181,8 @@ struct Pass {
   }
 
   __device__ __forceinline__ Memory<kWidth, 1> run_element(const Slot& slot, const Rule& rule,
-                                                           const RandomStream& random,
-                                                           int64_t index, T* sums) const {
+                                                           const RandomBits& random, int64_t index,
+                                                           T* sums) const {
     Memory<kWidth, 1> element;
     fetch(element, slot, random, index,
           slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index));
@@ -190,7 +192,7 @@ struct Pass {
 
   template <int kCount>
   TORCHOPS_INLINE void fetch(Memory<kWidth, kCount>& memory, const Slot& slot,
-                             const RandomStream& random, int64_t index,
+                             const RandomBits& random, int64_t index,
                              const Offsets& offsets) const {
     memory.template fetch<Rule>(slot, random, index, offsets);
     if constexpr (ReadsFactors<Rule>) memory.fetch_factors(factors[slot.number], index);
@@ -210,7 +212,7 @@ struct Pass {
 
   template <int kCount>
   TORCHOPS_INLINE static void apply(const Rule& rule, Memory<kWidth, kCount>& memory, T* sums) {
-    Pack<T, kCount> terms[2];
+    Lanes<T, kCount> terms[2];
     run_rule(rule, memory, terms);
     TORCHOPS_UNROLL
     for (int i = 0; i < kCount; ++i) {

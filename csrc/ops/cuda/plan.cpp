@@ -35,16 +35,16 @@ Width width_of(const Slot& slot) {
 
 }  // namespace
 
-Plan::Plan(const Batch& batch) {
+Plan::Plan(const Workload& workload) {
   std::vector<int32_t> numbers[kWidthCount];
-  for (int32_t number = 0; const Slot& slot : batch.slots) {
+  for (int32_t number = 0; const Slot& slot : workload.slots) {
     numbers[width_of(slot)].push_back(number++);
   }
-  jobs.reserve(batch.slots.size());
+  jobs.reserve(workload.slots.size());
   int64_t chunks = 0;
   for (int width = 0; width < kWidthCount; ++width) {
     for (const int32_t number : numbers[width]) {
-      const Slot& slot = batch.slots[number];
+      const Slot& slot = workload.slots[number];
       if (slot.numel > (kMaxBlocks - chunks) * kChunk) {
         refuse("CUDA kernels", {"tensors"},
                "at most " + std::to_string(kMaxBlocks * kChunk) + " elements in one call", "more");

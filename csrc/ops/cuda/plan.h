@@ -1,11 +1,11 @@
-// Cuts a batch into chunks, one for each block. A tensor's cuts depend on its size alone, so the
+// Cuts a workload into chunks, one for each block. A tensor's cuts depend on its size alone, so the
 // order of every sum is the same on any GPU and at any address.
 #pragma once
 
 #include <type_traits>
 #include <vector>
 
-#include "ops/common/batch.h"
+#include "ops/common/slots.h"
 #include "ops/cuda/grid.h"
 
 namespace torchops::cuda {
@@ -21,11 +21,17 @@ enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kEncoded, kSevenBytes, kSixBy
 TORCHOPS_INLINE constexpr bool is_fixed(Width width) { return width > kEncoded; }
 
 TORCHOPS_INLINE constexpr Format fixed_format(Width width) {
-  const bool has_extra_bits = width == kSevenBytes;
-  return {{DType::kBFloat16, DType::kBFloat16, DType::kInt8, DType::kByte, DType::kByte,
-           has_extra_bits ? DType::kInt8 : DType::kNone},
-          false,
-          has_extra_bits ? Stochastic::kOff : Stochastic::kBFloat16};
+  constexpr Codec kUnsigned = Codec::kUnsignedCodes;
+  Format format{
+      {DType::kBFloat16, DType::kBFloat16, DType::kInt8, DType::kByte, DType::kByte, DType::kByte},
+      {.states = {Codec::kCodes, kUnsigned, kUnsigned, kUnsigned}}};
+  if (width == kSevenBytes) {
+    format.dtypes[kExtra] = DType::kInt8;
+    format.codecs.weight = Codec::kExtra8Bits;
+  } else {
+    format.codecs.stochastic = Stochastic::kBFloat16;
+  }
+  return format;
 }
 
 template <Width kWidth>
@@ -47,8 +53,8 @@ struct Plan {
   std::vector<Job> jobs;                       // by width
   int32_t first_chunks[kWidthCount + 1] = {};  // of each width, and then the end
 
-  // Throws if the batch has more than kMaxBlocks chunks.
-  explicit Plan(const Batch& batch);
+  // Throws if the workload has more than kMaxBlocks chunks.
+  explicit Plan(const Workload& workload);
 
   int32_t chunks() const { return first_chunks[kWidthCount]; }
 };

@@ -13,12 +13,12 @@ enum Meaning : int {
   kGrads,
   kFirstState,
   kSteps = kFirstState + kMaxStates,
-  kMasters,  // one for each 16-bit parameter
-  kCopies,   // an empty one is absent
-  kRoundingKeys,
+  kLowBits,     // a master or extra bits for each 16-bit parameter
+  kScales,      // of a state that is codes
   kStatistics,  // of a factored rule: two for each matrix, and one for each vector
-  kScales,      // one for each state that is codes, state by state
-  kStochastic,  // present in the ops that take encodings.h's; in the others, keys alone say it
+  kState,       // all of those but the steps in one list, parameter by parameter
+  kCopies,      // an empty one is absent
+  kRoundingKeys,
   kFirstInput,
   kStepNumber = kFirstInput + kMaxInputs,
   kMaximize,
@@ -26,30 +26,38 @@ enum Meaning : int {
   kFoundInf,
   kGradNorm,
   kMaxGradNorm,
-  kSums,
-  // Of the private ops that serve every rule:
-  kOpNumber,
-  kRuleNumber,
-  kStates,
+  // Of the ops that serve every rule:
+  kRule,
   kScalars,
-  kNumbers,
-  kHostState,  // all else may be on the CPU, wherever the parameters are
+  kOptions,
+  kCodecs,
+  kWeightCodec,
+  kStochastic,
+  kSums,
+  kNormsOnly,
+  kHostState,        // all else may be on the CPU, wherever the parameters are
+  kLacksStatistics,  // as those of a sharded tensor are not its shard's
   kPacks,
   kLayout,
   kSettings,
   kReports,
+  // Of the conversions:
+  kValues,
+  kEncoded,
+  kAuxiliary,
   kIgnored,
   kMeaningCount,
 };
 
-// A tensor, a list of them, a number or a list of numbers. Absent if it has no name.
+// One tensor, number or string, or a list of them. Absent if it has no name.
 struct Argument {
   const char* name = nullptr;
   std::vector<TensorHandle> tensors;
-  bool is_list = false;
+  bool is_list = false, is_written = false;
   double number = 0;
   std::vector<int64_t> integers;
   std::vector<double> numbers;
+  std::vector<std::string> texts;
 
   explicit operator bool() const { return name != nullptr; }
   ArgumentName item(size_t i) const { return {name, is_list ? static_cast<int64_t>(i) : -1}; }

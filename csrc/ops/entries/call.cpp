@@ -4,6 +4,7 @@
 
 #include "ops/common/encodings.h"
 #include "ops/common/walk.h"
+#include "ops/entries/ops.h"
 
 namespace torchops {
 namespace {
@@ -11,13 +12,6 @@ namespace {
 void expect_one_element(const char* op, const View& view) {
   if (view.numel != 1)
     refuse(op, view.argument, "one element", "shape " + shape_text(view.sizes()));
-}
-
-void expect_shape_of(const char* op, const View& lead, const View& view) {
-  if (std::ranges::equal(view.sizes(), lead.sizes())) return;
-  refuse(op, view.argument,
-         "shape " + shape_text(lead.sizes()) + " (like " + lead.argument.text() + ")",
-         shape_text(view.sizes()));
 }
 
 }  // namespace
@@ -29,42 +23,40 @@ void expect_length(const char* op, const char* name, size_t got, size_t expected
          std::to_string(got));
 }
 
-Call::Call(const char* op, const Arguments& arguments, TensorSource& source)
+Call::Call(const char* op, const Arguments& arguments, TensorSource& source, Contents contents)
     : op_(op),
+      arguments_(arguments),
       source_(source),
       lead_(arguments[arguments[kParams] ? kParams : kGrads]),
+      contents_(contents),
       host_state_(arguments[kHostState].number != 0),
-      takes_encodings_(arguments[kStochastic] || arguments[kLayout]),
       overlap_(op) {
   const size_t count = lead_.tensors.size();
-  const std::string like_lead = std::string("like ") + lead_.name;
   for (int meaning = kGrads; meaning <= kSteps; ++meaning) {
     const Argument& list = arguments[meaning];
-    if (list) expect_length(op, list.name, list.tensors.size(), count, like_lead);
-  }
-  if (const Argument& keys = arguments[kRoundingKeys]) {
-    expect_length(op, keys.name, keys.integers.size(), count, like_lead);
-  }
-  if (const Argument& masters = arguments[kMasters]) {
-    const auto narrow = std::ranges::count_if(
-        lead_.tensors, [&](TensorHandle param) { return is_16_bit(source.dtype_of(param)); });
-    expect_length(op, masters.name, masters.tensors.size(), narrow,
-                  "one for each 16-bit parameter");
+    if (!list || list.tensors.size() == count) continue;
+    expect_length(op, list.name, list.tensors.size(), count, std::string("like ") + lead_.name);
   }
   if (count > 0) device_ = source.describe(lead_.tensors[0], false).device;
-  batch_.device_index = device_.index;
-  batch_.slots.reserve(count);
+  workload_.device_index = device_.index;
+  workload_.slots.reserve(count);
   overlap_.reserve(count * (kRoleCount + 1));
-  if (!arguments[kLayout]) add_from_lists(arguments);
 }
 
-Operand Call::describe(const Argument& argument, size_t index, bool written) const {
+Operand Call::describe(const Argument& argument, size_t index) const {
   constexpr size_t kAhead = 3;
   if (index + kAhead < argument.tensors.size())
     source_.will_describe(argument.tensors[index + kAhead]);
-  Operand found = source_.describe(argument.tensors[index], written);
+  Operand found = source_.describe(argument.tensors[index], argument.is_written);
   found.view.argument = argument.item(index);
+  found.is_written = argument.is_written;
   return found;
+}
+
+const char* Call::name_of_list(Meaning meaning) const {
+  if (meaning < kSteps) return state_list_name(contents_.rule, meaning - kFirstState);
+  constexpr const char* kNames[] = {"steps", "master_params", "scales", "statistics"};
+  return kNames[meaning - kSteps];
 }
 
 void Call::expect_usable(const Operand& found, bool or_cpu) const {
@@ -82,213 +74,208 @@ void Call::expect_usable(const Operand& found, bool or_cpu) const {
   }
 }
 
-void Call::add_floating(const Operand& found, bool written, bool or_cpu) {
-  expect_usable(found, or_cpu);
-  if (!is_floating(found.view.dtype)) {
-    refuse(op_, found.view.argument, "float32, bfloat16, float16 or float64", found.dtype_name);
-  }
-  overlap_.add(found.view, written);
+void Call::expect_floats(const Operand& found) const {
+  if (is_floating(found.view.dtype)) return;
+  refuse(op_, found.view.argument, "float32, bfloat16, float16 or float64", found.dtype_name);
 }
 
-void Call::add_companion(const View& lead, const Operand& found, Role role) {
-  add_floating(found, role != kGrad, host_state_);
-  const ArgumentName name = found.view.argument;
-  const bool wide = lead.dtype == DType::kFloat64;
-  if ((found.view.dtype == DType::kFloat64) != wide) {
-    const std::string dtypes = wide ? "float64" : "float32, bfloat16 or float16";
-    refuse(op_, name, dtypes + " (like " + lead.argument.text() + ")", found.dtype_name);
-  }
-  expect_shape_of(op_, lead, found.view);
-  if (role == kWeight && found.view.dtype != DType::kFloat32) {
-    refuse(op_, name, "float32", found.dtype_name);
-  }
-}
-
-void Call::add_encoded(const View& lead, const Operand& found, Role role) {
+// Of an array that has a value for each of the parameter's elements.
+void Call::expect_beside(const View& lead, const Operand& found, Codec codec) const {
   expect_usable(found, host_state_);
   const View& view = found.view;
-  expect_shape_of(op_, lead, view);
-  if (role == kExtra ? lead.dtype != DType::kBFloat16 : lead.dtype == DType::kFloat64) {
-    const std::string dtypes = role == kExtra ? "bfloat16" : "float32, bfloat16 or float16";
+  const bool wide = lead.dtype == DType::kFloat64, is_extra = codec > Codec::kMaster;
+  if (codec == Codec::kFloats) {
+    expect_floats(found);
+    if ((view.dtype == DType::kFloat64) != wide) {
+      const std::string dtypes = wide ? "float64" : "float32, bfloat16 or float16";
+      refuse(op_, view.argument, dtypes + " (like " + lead.argument.text() + ")", found.dtype_name);
+    }
+  } else if (view.dtype != dtype_of(codec)) {
+    refuse(op_, view.argument, name_of(dtype_of(codec)), found.dtype_name);
+  } else if (is_extra ? lead.dtype != DType::kBFloat16 : wide) {
+    const std::string dtypes = is_extra ? "bfloat16" : "float32, bfloat16 or float16";
     refuse(op_, lead.argument, dtypes + " beside an integer " + view.argument.text(),
            name_of(lead.dtype));
+  } else if (codec < Codec::kMaster && !view.contiguous && view.numel > 0) {
+    refuse(op_, view.argument, "a contiguous tensor",
+           "a strided one of shape " + shape_text(view.sizes()));
   }
-  if (role != kExtra && !(holds_codes(view.dtype) && (view.contiguous || view.numel == 0))) {
-    refuse(op_, view.argument, "a contiguous tensor of int8 or uint8",
-           holds_codes(view.dtype) ? "a strided one of shape " + shape_text(view.sizes())
-                                   : found.dtype_name);
+  if (!std::ranges::equal(view.sizes(), lead.sizes())) {
+    refuse(op_, view.argument,
+           "shape " + shape_text(lead.sizes()) + " (like " + lead.argument.text() + ")",
+           shape_text(view.sizes()));
   }
-  overlap_.add(view, true);
 }
 
-uint8_t* Call::scales_of(const View& codes, const Operand& found) {
+// Takes a contiguous array that has a shape of its own.
+char* Call::dense_array(const View& lead, Meaning meaning, const NextArray& next, DType dtype,
+                        std::span<const int64_t> shape) {
+  View like{.size_data = shape.data(), .rank = std::ssize(shape), .numel = 1};
+  for (const int64_t size : shape) like.extent = like.numel *= size;
+  const Operand found = next(meaning, like);
   expect_usable(found, host_state_);
   const View& view = found.view;
-  const int64_t blocks = code_blocks(codes.numel);
-  if (view.dtype != DType::kByte || view.numel != blocks || (blocks > 0 && !view.contiguous)) {
-    refuse(
-        op_, view.argument,
-        std::to_string(blocks) + " contiguous values in uint8 (for " + codes.argument.text() + ")",
-        found.dtype_name + (" of shape " + shape_text(view.sizes())));
-  }
-  overlap_.add(view, true);
-  return reinterpret_cast<uint8_t*>(view.data);
-}
-
-// They have the parameter's shape, but for a 1 in `summed_dim`, unless that is negative.
-char* Call::statistics_of(const View& lead, const Operand& found, int64_t summed_dim) {
-  expect_usable(found, host_state_);
-  const View& view = found.view;
-  std::vector<int64_t> shape(lead.sizes().begin(), lead.sizes().end());
-  if (summed_dim >= 0) shape[summed_dim] = 1;
-  const DType dtype = lead.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
   const bool is_strided = view.numel > 0 && !view.contiguous;
-  if (view.dtype != dtype || !std::ranges::equal(view.sizes(), shape) || is_strided) {
+  const bool fits =
+      meaning == kScales ? view.numel == like.numel : std::ranges::equal(view.sizes(), shape);
+  if (view.dtype != dtype || !fits || is_strided) {
     refuse(op_, view.argument,
            std::string("contiguous ") + name_of(dtype) + " of shape " + shape_text(shape) +
                " (for " + lead.argument.text() + ")",
            std::string(is_strided ? "strided " : "") + found.dtype_name + " of shape " +
                shape_text(view.sizes()));
   }
-  overlap_.add(view, true);
+  overlap_.add(view, found.is_written);
   return view.data;
 }
 
-void Call::add_statistics(const View& lead, const Member& member) {
+// They have the parameter's shape, but for a 1 in the dimension that each is a mean over.
+void Call::add_statistics(const View& lead, const NextArray& next) {
+  const auto take = [&](int64_t summed_dim) {
+    std::vector<int64_t> shape(lead.sizes().begin(), lead.sizes().end());
+    if (summed_dim >= 0) shape[summed_dim] = 1;
+    const DType dtype = lead.dtype == DType::kFloat64 ? DType::kFloat64 : DType::kFloat32;
+    return dense_array(lead, kStatistics, next, dtype, shape);
+  };
   Factors found{.rows = 1, .columns = lead.numel};
-  if (member.row_statistics) {
-    found.of_rows = statistics_of(lead, *member.row_statistics, lead.rank - 1);
+  if (lead.rank >= 2) {
+    found.of_rows = take(lead.rank - 1);
     found.rows = lead.size_data[lead.rank - 2];
     found.columns = lead.size_data[lead.rank - 1];
   }
-  found.of_columns = statistics_of(lead, *member.column_statistics, lead.rank - 2);
+  found.of_columns = take(lead.rank - 2);
   found.matrices = lead.numel == 0 ? 0 : lead.numel / (found.rows * found.columns);
-  batch_.statistics.push_back(found);
+  workload_.statistics.push_back(found);
 }
 
-float* Call::step_count(const Operand& found) {
+float* Call::step_count(const NextArray& next) {
+  const Operand found = next(kSteps, {.numel = 1, .extent = 1});
   expect_usable(found, host_state_);
   const ArgumentName name = found.view.argument;
   if (found.view.dtype != DType::kFloat32) refuse(op_, name, "float32", found.dtype_name);
   expect_one_element(op_, found.view);
-  overlap_.add(found.view, true);
+  overlap_.add(found.view, found.is_written);
   auto* count = reinterpret_cast<float*>(found.view.data);
   if (found.readable) checked(op_, name, *count, kNonNegative);
   return count;
 }
 
-void Call::add_from_lists(const Arguments& arguments) {
-  Operand operands[kCopies + 1], scales[kMaxStates];
-  Operand statistics[2];
-  size_t masters_used = 0, statistics_used = 0;
-  const Argument& statistics_list = arguments[kStatistics];
-  if (statistics_list) {
-    size_t needed = 0;
-    for (size_t i = 0; i < lead_.tensors.size(); ++i) {
-      needed += describe(lead_, i, false).view.rank >= 2 ? 2 : 1;
-    }
-    expect_length(op_, statistics_list.name, statistics_list.tensors.size(), needed,
-                  "two for each parameter with 2 or more dimensions, and one for each other");
-  }
-  const Argument& scale_list = arguments[kScales];
-  if (scale_list) {
-    size_t states = 0;
-    for (int state = 0; state < kMaxStates; ++state)
-      states += arguments[kFirstState + state].tensors.size();
-    expect_length(op_, scale_list.name, scale_list.tensors.size(), states, "one for each state");
-  }
-  for (size_t i = 0; i < lead_.tensors.size(); ++i) {
-    const auto item = [&](int meaning, size_t index) -> const Operand* {
-      if (!arguments[meaning]) return nullptr;
-      return &(operands[meaning] = describe(arguments[meaning], index, meaning != kGrads));
-    };
-    Member member{.param = item(kParams, i),
-                  .grad = item(kGrads, i),
-                  .copy = item(kCopies, i),
-                  .step = item(kSteps, i),
-                  .number = static_cast<int32_t>(i)};
-    for (int state = 0; state < kMaxStates; ++state) {
-      member.states[state] = item(kFirstState + state, i);
-      if (scale_list && member.states[state]) {
-        const size_t index = state * lead_.tensors.size() + i;
-        member.scales[state] = &(scales[state] = describe(scale_list, index, true));
-      }
-    }
-    if (statistics_list) {
-      const auto next = [&](Operand& into) {
-        return &(into = describe(statistics_list, statistics_used++, true));
-      };
-      if (member.param->view.rank >= 2) member.row_statistics = next(statistics[0]);
-      member.column_statistics = next(statistics[1]);
-    }
-    if (arguments[kMasters] && is_16_bit(member.param->view.dtype)) {
-      member.master = item(kMasters, masters_used++);
-    }
-    if (arguments[kRoundingKeys]) member.rounding_key = arguments[kRoundingKeys].integers[i];
-    member.stochastic = member.rounding_key && (!takes_encodings_ || arguments[kStochastic].number);
-    add(member);
-  }
-}
-
-void Call::add(const Member& member) {
-  Slot slot{.group = member.group, .number = member.number};
+void Call::add(size_t index, Slot slot, const NextArray& next) {
+  Codecs& codecs = slot.format.codecs;
+  View kept[kRoleCount];
   SlotViews views{};
-  const auto place = [&](Role role, const View& view) {
-    views[role] = &view;
-    slot.data[role] = view.data;
-    slot.format.dtypes[role] = view.dtype;
+  const auto place = [&](Role role, const Operand& found) {
+    views[role] = &(kept[role] = found.view);
+    slot.data[role] = found.view.data;
+    slot.format.dtypes[role] = found.view.dtype;
+    overlap_.add(found.view, found.is_written);
   };
-
-  const Operand& first = member.param ? *member.param : *member.grad;
-  add_floating(first, member.param != nullptr, false);
+  const Operand first = describe(lead_, index);
   const View& lead = first.view;
-  const auto take = [&](Role role, const Operand* found) {
-    if (!found) return;
-    const bool encoded = is_state(role) ? member.scales[role - kState0] != nullptr
-                                        : found == member.master && role == kExtra;
-    encoded ? add_encoded(lead, *found, role) : add_companion(lead, *found, role);
-    place(role, found->view);
+  const auto take = [&](Role role, const Operand& found, Codec codec = Codec::kFloats) {
+    expect_beside(lead, found, codec);
+    place(role, found);
   };
-  place(member.param ? kWeight : kGrad, lead);
-  if (member.param) take(kGrad, member.grad);
-  for (int state = 0; state < kMaxStates; ++state) {
-    take(Role(kState0 + state), member.states[state]);
-    if (member.scales[state])
-      slot.scales[state] = scales_of(member.states[state]->view, *member.scales[state]);
+
+  expect_usable(first, false);
+  expect_floats(first);
+  if (!is_16_bit(lead.dtype) && !contents_.converts) codecs.weight = Codec::kFloats;
+  place(!arguments_[kParams] ? kGrad : slot.format.has_master() ? kCopy : kWeight, first);
+  if (arguments_[kParams] && arguments_[kGrads]) take(kGrad, describe(arguments_[kGrads], index));
+  if (contents_.steps) slot.step = step_count(next);
+  if (contents_.statistics) add_statistics(lead, next);
+  for (int state = 0; state < contents_.states; ++state) {
+    const Codec codec = codecs.states[state];
+    take(Role(kState0 + state), next(Meaning(kFirstState + state), lead), codec);
+    if (codec == Codec::kFloats) continue;
+    const int64_t blocks[] = {code_blocks(lead.numel)};
+    slot.scales[state] =
+        reinterpret_cast<uint8_t*>(dense_array(lead, kScales, next, DType::kByte, blocks));
+  }
+  if (codecs.weight != Codec::kFloats) {
+    take(slot.format.has_master() ? kWeight : kExtra, next(kLowBits, lead), codecs.weight);
+  } else if (contents_.copies) {
+    const Operand copy = next(kCopies, lead);
+    copy.view.numel > 0 ? take(kCopy, copy) : expect_usable(copy, true);
   }
 
-  if (member.master && takes_encodings_ && holds_extra_bits(member.master->view.dtype)) {
-    take(kExtra, member.master);
-  } else if (member.master) {
-    place(kCopy, lead);
-    take(kWeight, member.master);
-    slot.format.has_master = true;
-  } else if (member.copy) {
-    expect_usable(*member.copy, true);
-    if (member.copy->view.numel > 0) take(kCopy, member.copy);
-  }
-
-  if (member.stochastic) {
-    slot.format.stochastic = takes_encodings_ ? Stochastic::kAll16Bit : Stochastic::kBFloat16;
-  }
-  if (slot.format.draws() && !member.rounding_key) {
+  if (slot.format.draws() && slot.key == Key::kAbsent && !contents_.converts) {
     refuse(op_, {"rounding_keys"}, "a key for each parameter that is rounded stochastically",
            "none");
   }
-  slot.rounding_key = member.rounding_key.value_or(0);
-  if (member.step) slot.step = step_count(*member.step);
   slot.numel = lead.numel;
-  if (member.column_statistics) add_statistics(lead, member);
-  const bool row_major = slot.format.has_codes() || member.column_statistics;
+  const bool row_major = slot.format.has_codes() || contents_.statistics || contents_.converts;
   if (const auto walk = plan_walk(op_, lead, views, row_major)) {
-    slot.walk = static_cast<int32_t>(batch_.walks.size());
-    batch_.walks.push_back(*walk);
+    slot.walk = static_cast<int32_t>(workload_.walks.size());
+    workload_.walks.push_back(*walk);
   }
-  batch_.slots.push_back(slot);
+  workload_.slots.push_back(slot);
+}
+
+// Of the lists whose lengths depend on the parameters.
+void Call::expect_lengths(const Codecs& codecs) const {
+  size_t low_bits = 0, statistics = 0, states = 0;
+  if (codecs.weight != Codec::kFloats || contents_.statistics) {
+    for (const TensorHandle tensor : lead_.tensors) {
+      const Outline param = source_.outline(tensor);
+      low_bits += codecs.weight != Codec::kFloats && is_16_bit(param.dtype);
+      statistics += contents_.statistics * (param.rank >= 2 ? 2 : 1);
+    }
+  }
+  for (int state = 0; state < contents_.states; ++state) {
+    states += lead_.tensors.size() * (codecs.states[state] == Codec::kFloats ? 1 : 2);
+  }
+  const auto expect = [&](Meaning meaning, size_t expected, const char* one_for) {
+    const Argument& list = arguments_[meaning];
+    if (list) expect_length(op_, list.name, list.tensors.size(), expected, one_for);
+  };
+  if (contents_.converts) return;  // its lists are all of one length
+  expect(kLowBits, low_bits, "one for each 16-bit parameter");
+  expect(kStatistics, statistics,
+         "two for each parameter with 2 or more dimensions, and one for each other");
+  expect(kState, statistics + states + low_bits,
+         "each parameter's statistics, states with their scales, and low bits");
+}
+
+void Call::add_from_lists(const Codecs& codecs) {
+  const size_t count = lead_.tensors.size();
+  expect_lengths(codecs);
+  Slot slot{.format = {.codecs = codecs}};
+  const Argument& keys = arguments_[kRoundingKeys];
+  const int64_t* key_data = keys.integers.data();
+  if (keys.tensors.empty() && keys) {
+    expect_length(op_, keys.name, keys.integers.size(), count, std::string("like ") + lead_.name);
+    slot.key = Key::kValue;
+  } else if (keys) {
+    const Operand found = describe(keys, 0);
+    expect_usable(found, true);
+    const View& view = found.view;
+    if (view.dtype != DType::kInt64 || view.numel != int64_t(count) || !view.contiguous) {
+      refuse(op_, view.argument, std::to_string(count) + " contiguous values in int64",
+             found.dtype_name + (" of shape " + shape_text(view.sizes())));
+    }
+    overlap_.add(view, false);
+    key_data = reinterpret_cast<const int64_t*>(view.data);
+    slot.key = found.readable ? Key::kValue : Key::kDeviceAddress;
+  }
+
+  size_t index = 0, used[kMeaningCount] = {};
+  const NextArray next = [&](Meaning meaning, const View&) {
+    const Meaning list = arguments_[meaning] ? meaning : kState;
+    Operand found = describe(arguments_[list], used[list]++);
+    if (list == kState) found.view.argument = {name_of_list(meaning), int64_t(index)};
+    return found;
+  };
+  for (; index < count; ++index) {
+    slot.number = static_cast<int32_t>(index);
+    if (slot.key == Key::kValue) slot.rounding_key = key_data[index];
+    if (slot.key == Key::kDeviceAddress) slot.rounding_key = uint64_t(key_data + index);
+    add(index, slot, next);
+  }
 }
 
 Operand Call::buffer(const Argument& argument, size_t index) const {
-  const Operand found = describe(argument, index, true);
+  const Operand found = describe(argument, index);
   expect_usable(found, false);
   if (found.view.numel > 0 && !found.view.contiguous) {
     refuse(op_, found.view.argument, "a contiguous tensor",
@@ -299,7 +286,7 @@ Operand Call::buffer(const Argument& argument, size_t index) const {
 
 Array Call::reports(const Argument& argument) {
   const View view = buffer(argument, 0).view;
-  const int64_t needed = empty() ? 0 : int64_t{batch_.slots.back().number} + 1;
+  const int64_t needed = empty() ? 0 : int64_t{workload_.slots.back().number} + 1;
   if (view.dtype != DType::kFloat32 || view.numel < needed) {
     refuse(op_, view.argument, std::to_string(needed) + " or more values in float32",
            "shape " + shape_text(view.sizes()));
@@ -309,7 +296,7 @@ Array Call::reports(const Argument& argument) {
 }
 
 Scalar Call::read_scalar(const char* name, TensorHandle tensor, Range range, bool integers) {
-  const Operand found = describe({name, {tensor}}, 0, false);
+  const Operand found = describe({name, {tensor}}, 0);
   expect_usable(found, true);
   const DType dtype = found.view.dtype;
   const bool real = dtype == DType::kFloat32 || dtype == DType::kFloat64;
@@ -343,7 +330,7 @@ Scalar Call::flag(const Argument& argument) {
 }
 
 Array Call::sums(const Argument& argument) {
-  const Operand found = describe(argument, 0, false);
+  const Operand found = describe(argument, 0);
   expect_usable(found, empty());
   const View& view = found.view;
   if (view.dtype != sum_dtype()) {
@@ -360,7 +347,7 @@ Array Call::sums(const Argument& argument) {
 
 DType Call::sum_dtype() const {
   const auto is_double = [](const Slot& slot) { return slot.format.is_double(); };
-  return std::ranges::any_of(batch_.slots, is_double) ? DType::kFloat64 : DType::kFloat32;
+  return std::ranges::any_of(workload_.slots, is_double) ? DType::kFloat64 : DType::kFloat32;
 }
 
 }  // namespace torchops

@@ -1,7 +1,7 @@
-// Turns the tensors of one op call into a Batch, checking each on the way.
+// Turns the tensors of one op call into a Workload, checking each on the way.
 #pragma once
 
-#include <optional>
+#include <functional>
 #include <vector>
 
 #include "ops/common/overlap.h"
@@ -10,32 +10,39 @@
 
 namespace torchops {
 
-// What belongs to one parameter, named but not yet checked. Null is absent.
-struct Member {
-  const Operand *param = nullptr, *grad = nullptr, *states[kMaxStates] = {},
-                *scales[kMaxStates] = {};
-  const Operand* master = nullptr;  // or extra bits
-  const Operand *copy = nullptr, *step = nullptr;
-  const Operand *row_statistics = nullptr, *column_statistics = nullptr;
-  std::optional<uint64_t> rounding_key;
-  bool stochastic = false;
-  int32_t group = 0, number = 0;
-};
-
 // `one_for` says where the expected length comes from.
 void expect_length(const char* op, const char* name, size_t got, size_t expected,
                    const std::string& one_for);
 
+// Which operands each parameter of a call has, beside what its codecs add.
+struct Contents {
+  int rule = -1;  // whose states they are, if a rule's
+  int states = 0;
+  bool statistics = false, steps = false, copies = false;
+  bool converts = false;  // see conversions.h
+};
+
+// Gives a parameter's next array: its count, its statistics, each state and its scales, and last
+// its low bits or its copy. `like` has the shape that the array should have.
+using NextArray = std::function<Operand(Meaning meaning, const View& like)>;
+
 class Call {
  public:
-  // Adds the members that the lists describe, unless there is a layout to do that.
-  Call(const char* op, const Arguments& arguments, TensorSource& source);
+  Call(const char* op, const Arguments& arguments, TensorSource& source, Contents contents);
 
-  void add(const Member& member);
+  // Checks the operands of the parameter at `index`, and completes its slot. That comes with its
+  // codecs, key, group and number. Every op, and the ZenFlow worker, gets its slots from here.
+  void add(size_t index, Slot slot, const NextArray& next);
 
-  Operand describe(const Argument& argument, size_t index, bool written) const;
+  // Adds a slot for each item of the list arguments.
+  void add_from_lists(const Codecs& codecs);
 
-  // A contiguous tensor on the batch's device. The caller sees to what overlaps it.
+  Operand describe(const Argument& argument, size_t index) const;
+
+  // For messages, such as "exp_avgs".
+  const char* name_of_list(Meaning meaning) const;
+
+  // A contiguous tensor on the workload's device. The caller sees to what overlaps it.
   Operand buffer(const Argument& argument, size_t index) const;
 
   // A float32 vector that is written, with room for each Slot::number.
@@ -43,10 +50,10 @@ class Call {
 
   const char* op() const { return op_; }
   Device device() const { return device_; }
-  bool empty() const { return batch_.slots.empty(); }
-  int64_t size() const { return static_cast<int64_t>(batch_.slots.size()); }
+  bool empty() const { return workload_.slots.empty(); }
+  int64_t size() const { return static_cast<int64_t>(workload_.slots.size()); }
 
-  // A number, or a one-element float tensor on the CPU or the batch's device. Only what the host
+  // A number, or a one-element float tensor on the CPU or the workload's device. Only what the host
   // can read is range-checked.
   Scalar scalar(const Argument& argument, Range range);
 
@@ -56,33 +63,34 @@ class Call {
   // A contiguous input with two values for each slot, of sum_dtype().
   Array sums(const Argument& argument);
 
-  // float64 if any tensor of the batch is, and otherwise float32.
+  // float64 if any tensor of the workload is, and otherwise float32.
   DType sum_dtype() const;
 
-  // Ends the checks, after every other argument has been taken.
-  void finish() const { overlap_.run(); }
+  // Running it ends the checks, after every other argument has been taken.
+  const OverlapCheck& overlap() const { return overlap_; }
 
-  const Batch& batch() const { return batch_; }
+  const Workload& workload() const { return workload_; }
 
  private:
   void expect_usable(const Operand& found, bool or_cpu) const;
-  void add_floating(const Operand& found, bool written, bool or_cpu);
-  void add_companion(const View& lead, const Operand& found, Role role);
-  void add_encoded(const View& lead, const Operand& found, Role role);
-  uint8_t* scales_of(const View& codes, const Operand& found);
-  char* statistics_of(const View& lead, const Operand& found, int64_t summed_dim);
-  void add_statistics(const View& lead, const Member& member);
-  float* step_count(const Operand& found);
+  void expect_floats(const Operand& found) const;
+  void expect_beside(const View& lead, const Operand& found, Codec codec) const;
+  void expect_lengths(const Codecs& codecs) const;
+  char* dense_array(const View& lead, Meaning meaning, const NextArray& next, DType dtype,
+                    std::span<const int64_t> shape);
+  void add_statistics(const View& lead, const NextArray& next);
+  float* step_count(const NextArray& next);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
-  void add_from_lists(const Arguments& arguments);
 
   const char* op_;
+  const Arguments& arguments_;
   TensorSource& source_;
   const Argument& lead_;  // the list that sets the length and the device
-  const bool host_state_, takes_encodings_;
+  const Contents contents_;
+  const bool host_state_;
   Device device_;
   OverlapCheck overlap_;
-  Batch batch_;
+  Workload workload_;
 };
 
 }  // namespace torchops

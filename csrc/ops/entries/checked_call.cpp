@@ -6,62 +6,139 @@
 namespace torchops {
 namespace {
 
-int checked_rule(const Op& op, const Arguments& arguments) {
-  if (!arguments[kRuleNumber]) return op.rule;
-  const Range rules{"the number of a rule", 0, kRuleCount - 1};
-  return static_cast<int>(checked(op.name.c_str(), {"rule"}, arguments[kRuleNumber].number, rules));
-}
-
-const Op& op_that_is_meant(const Op& called, const Arguments& arguments) {
-  if (called.action != Action::kListStep) return called;
-  const std::vector<Op>& ops = optimizer_ops();
-  const auto takes_counts = [](const Op& op) {
-    return op.rule >= 0 && std::ranges::count(op.parameters, kSteps, &Parameter::meaning) > 0;
-  };
-  // The list ops come first in the table.
-  const Range numbers{"the number of a list op", 0, std::ranges::count_if(ops, takes_counts) - 1.0};
-  return ops[static_cast<int>(
-      checked(called.name.c_str(), {"op"}, arguments[kOpNumber].number, numbers))];
-}
-
-// Gives the arguments of _list_step_ and _check_step_ the places and names that they have in the
-// rule's own op.
-const Arguments& as_for_its_rule(const Op& op, Arguments& arguments) {
-  if (arguments[kLayout] || !(arguments[kScalars] || arguments[kStates])) {
-    return arguments;
+// "'a', 'b' or 'c'"
+std::string choices(const std::vector<const char*>& names) {
+  std::string text;
+  for (size_t i = 0; i < names.size(); ++i) {
+    text += std::string(i == 0 ? "'" : i + 1 < names.size() ? ", '" : " or '") + names[i] + "'";
   }
-  const char* name = op.name.c_str();
-  const int rule = checked_rule(op, arguments);
-  const Declaration& declared = declaration(rule);
-  if (const Argument& states = arguments[kStates]) {
-    const size_t count = arguments[kParams].tensors.size();
-    expect_length(name, states.name, states.tensors.size(), count * declared.state_count(),
-                  "the rule's states for each parameter");
-    for (int state = 0; state < declared.state_count(); ++state) {
-      const auto first = states.tensors.begin() + state * count;
-      arguments[kFirstState + state] = {state_list_name(rule, state), {first, first + count}, true};
+  return text;
+}
+
+int checked_rule(const Op& op, const Argument& given) {
+  if (!given) return op.rule;
+  std::vector<const char*> names;
+  for (int rule = 0; rule < kRuleCount; ++rule) {
+    if (rule == rule_named("adam_rollback")) continue;  // only its own op has its checks
+    if (given.texts[0] == declaration(rule).name) return rule;
+    names.push_back(declaration(rule).name);
+  }
+  refuse(op.name.c_str(), {"rule"}, choices(names), "'" + given.texts[0] + "'");
+}
+
+Codec codec_named(const char* op, ArgumentName argument, std::string_view name,
+                  std::initializer_list<Codec> allowed) {
+  const auto name_of = [](Codec codec) { return kCodecNames[static_cast<int>(codec)]; };
+  for (const Codec codec : allowed) {
+    if (name == name_of(codec)) return codec;
+  }
+  std::vector<const char*> names;
+  std::ranges::transform(allowed, std::back_inserter(names), name_of);
+  refuse(op, argument, choices(names), "'" + std::string(name) + "'");
+}
+
+Codecs codecs_of_step(const char* op, int rule, const Arguments& arguments) {
+  Codecs codecs;
+  if (!arguments[kRule]) {  // a rule's own op says it by the lists that it is given
+    if (arguments[kLowBits]) codecs.weight = Codec::kMaster;
+    if (arguments[kRoundingKeys]) codecs.stochastic = Stochastic::kBFloat16;
+    return codecs;
+  }
+  if (arguments[kStochastic].number) codecs.stochastic = Stochastic::kAll16Bit;
+  if (const Argument& given = arguments[kWeightCodec]) {
+    codecs.weight =
+        codec_named(op, {given.name}, given.texts[0],
+                    {Codec::kFloats, Codec::kMaster, Codec::kExtra8Bits, Codec::kExtra16Bits});
+  }
+  if (const Argument& given = arguments[kCodecs]) {
+    const Declaration& declared = declaration(rule);
+    expect_length(op, given.name, given.texts.size(), declared.state_count(),
+                  "one for each of the rule's states");
+    for (int i = 0; i < declared.state_count(); ++i) {
+      codecs.states[i] = codec_named(op, {given.name, i}, given.texts[i],
+                                     {Codec::kFloats, declared.states[i].in_8_bits});
     }
   }
+  return codecs;
+}
+
+// Gives the lists of a conversion the roles that they have in conversions.h.
+void arrange_conversion(const Op& op, Arguments& arguments) {
+  const char* name = op.name.c_str();
+  const Argument &values = arguments[kValues], &steps = arguments[kSteps];
+  for (const Argument* list : {&arguments[kEncoded], &arguments[kAuxiliary]}) {
+    expect_length(name, list->name, list->tensors.size(), values.tensors.size(), "like values");
+  }
+  if (bool(steps) != bool(arguments[kRoundingKeys])) {
+    refuse(name, {"steps"}, "a list if and only if there are rounding_keys",
+           steps ? "one" : "None");
+  }
+  const bool of_weights = arguments[kCodecs].texts[0].starts_with("extra");
+  arguments[op.action == Action::kEncode ? kGrads : of_weights ? kFirstState : kParams] = values;
+  arguments[of_weights ? kParams : kFirstState] = arguments[kEncoded];
+  arguments[of_weights ? kLowBits : kScales] = arguments[kAuxiliary];
+}
+
+Codecs codecs_of_conversion(const char* op, const Argument& given) {
+  const Codec codec = codec_named(op, {given.name}, given.texts[0],
+                                  {Codec::kCodes, Codec::kUnsignedCodes, Codec::kFineCodes,
+                                   Codec::kExtra8Bits, Codec::kExtra16Bits});
+  return codec > Codec::kMaster ? Codecs{.weight = codec} : Codecs{.states = {codec}};
+}
+
+// Gives the hyperparameters of fused_step_ the places and names that they have in the rule.
+void arrange_hyperparameters(const char* op, const Declaration& declared, Arguments& arguments) {
   const std::span inputs(declared.inputs, declared.input_count());
   const size_t scalar_count = std::ranges::count(inputs, Input::kScalar, &Input::kind);
   if (const Argument& scalars = arguments[kScalars]) {
-    expect_length(name, scalars.name, scalars.tensors.size(), scalar_count, "the rule's");
+    expect_length(op, scalars.name, scalars.tensors.size(), scalar_count, "the rule's");
     for (size_t i = 0; i < scalar_count; ++i) {
       arguments[kFirstInput + i] = {inputs[i].name, {scalars.tensors[i]}};
     }
   }
-  if (const Argument& numbers = arguments[kNumbers]) {
-    expect_length(name, numbers.name, numbers.numbers.size(), inputs.size() - scalar_count,
+  if (const Argument& options = arguments[kOptions]) {
+    expect_length(op, options.name, options.numbers.size(), inputs.size() - scalar_count,
                   "the rule's");
     for (size_t i = scalar_count; i < inputs.size(); ++i) {
       arguments[kFirstInput + i] = {.name = inputs[i].name,
-                                    .number = numbers.numbers[i - scalar_count]};
+                                    .number = options.numbers[i - scalar_count]};
     }
   }
-  if (const bool needs_sums = op.action == Action::kFinish; needs_sums != bool(arguments[kSums])) {
-    refuse(name, {"squared_norms"}, needs_sums ? "a tensor" : "None", needs_sums ? "None" : "one");
+}
+
+// Puts each argument where Call looks for it, and says what Call will find.
+Contents arranged(const Op& op, int rule, Arguments& arguments) {
+  const bool converts = op.action == Action::kEncode || op.action == Action::kDecode;
+  if (converts) arrange_conversion(op, arguments);
+  for (const Meaning list : {kGrads, kSteps, kScalars}) {
+    if (op.action == Action::kCheck && arguments[list].tensors.empty()) arguments[list] = {};
   }
-  return arguments;
+  Contents contents{.rule = rule,
+                    .states = bool(arguments[kFirstState]),
+                    .steps = arguments[kSteps] || arguments[kLayout],
+                    .copies = bool(arguments[kCopies]),
+                    .converts = converts};
+  if (rule < 0) return contents;
+  const Declaration& declared = declaration(rule);
+  contents.states = declared.state_count();
+  contents.statistics = declared.factored && !arguments[kLacksStatistics].number;
+  if (!arguments[kLayout]) arrange_hyperparameters(op.name.c_str(), declared, arguments);
+  return contents;
+}
+
+// Only a rule with two passes has norms, and it reports a number for each parameter.
+void expect_fit_to_passes(const char* op, const Declaration& declared, const Arguments& arguments) {
+  const bool norms_only = arguments[kNormsOnly].number != 0;
+  if (norms_only && !declared.two_passes) refuse(op, {"norms_only"}, "False for this rule", "True");
+  if (arguments[kSums] && (norms_only || !declared.two_passes)) {
+    refuse(op, {"squared_norms"}, norms_only ? "None with norms_only" : "None for this rule",
+           "a tensor");
+  }
+  if (!arguments[kLayout]) return;
+  if (declared.factored) refuse(op, {"rule"}, "one without statistics", declared.name);
+  if (declared.two_passes && arguments[kGrads] && !arguments[kReports]) {
+    refuse(op, {"reports"}, "a tensor", "None");
+  }
 }
 
 void take_rule_inputs(const Op& op, const Arguments& arguments, Call& call, StepInputs& inputs) {
@@ -111,36 +188,38 @@ void take_controls(const Arguments& arguments, Call& call, StepInputs& inputs) {
 
 }  // namespace
 
-CheckedCall::CheckedCall(const Op& called, Arguments& arguments, TensorSource& source)
-    : op(op_that_is_meant(called, arguments)),
-      call(arguments[kRuleNumber] ? "step" : op.name.c_str(), as_for_its_rule(op, arguments),
-           source) {
-  StepInputs inputs{.rule = checked_rule(op, arguments)};
-  const bool packed = bool(arguments[kSettings]);
-  if (inputs.rule >= 0 && op.action != Action::kCheck) {
-    if (const bool needed = declaration(inputs.rule).factored;
-        needed != bool(arguments[kStatistics])) {
-      refuse(call.op(), {"statistics"}, needed ? "a list" : "None", needed ? "None" : "one");
-    }
+void expect_codecs_of(const char* op, int rule, const Codecs& codecs) {
+  bool fits = codecs.weight == Codec::kFloats ||
+              (Codec::kMaster <= codecs.weight && codecs.weight <= Codec::kExtra16Bits);
+  for (int i = 0; const State& state : declaration(rule).states) {
+    const Codec codec = codecs.states[i++];
+    fits &= codec == Codec::kFloats || (state.name && codec == state.in_8_bits);
   }
-  if (arguments[kLayout]) add_packed_members(call, arguments, inputs.rule);
-  if (inputs.rule >= 0 && !packed) take_rule_inputs(op, arguments, call, inputs);
+  if (!fits) refuse(op, {"layout"}, "codecs that the rule takes", "others");
+}
+
+CheckedCall::CheckedCall(const Op& op, Arguments& arguments, TensorSource& source)
+    : rule(checked_rule(op, arguments[kRule])),
+      call(op.name.c_str(), arguments, source, arranged(op, rule, arguments)) {
+  StepInputs inputs{.rule = rule};
+  const bool packed = bool(arguments[kLayout]);
+  if (rule >= 0) expect_fit_to_passes(call.op(), declaration(rule), arguments);
+  if (packed) {
+    add_packed_slots(call, arguments, rule);
+  } else if (arguments[kValues]) {
+    call.add_from_lists(codecs_of_conversion(call.op(), arguments[kCodecs]));
+  } else {
+    call.add_from_lists(codecs_of_step(call.op(), rule, arguments));
+    if (rule >= 0) take_rule_inputs(op, arguments, call, inputs);
+  }
   take_controls(arguments, call, inputs);
   groups = packed ? packed_groups(call, arguments, inputs) : std::vector{inputs};
-  if (inputs.rule >= 0) {
+  if (rule >= 0) {
     for (const StepInputs& group : groups) expect_ordered(call.op(), group);
   }
   if (arguments[kSums]) sums = call.sums(arguments[kSums]);
-  if (op.action == Action::kPackedStep) {
-    const Declaration& declared = declaration(inputs.rule);
-    if (!declared.op) refuse(call.op(), {"rule"}, "one with a list op", declared.name);
-    if (arguments[kReports]) {
-      reports = call.reports(arguments[kReports]);
-    } else if (declared.measure_op) {
-      refuse(call.op(), {"reports"}, "a tensor", "None");
-    }
-  }
-  call.finish();
+  if (arguments[kReports]) reports = call.reports(arguments[kReports]);
+  call.overlap().run();
   if (op.own_check) op.own_check(call, inputs);
 }
 

@@ -6,7 +6,7 @@ namespace {
 
 // Refuses a step that destroyed what rolling it back would need.
 void expect_invertible(const Call& call, const StepInputs& inputs) {
-  const Format& format = call.batch().slots[0].format;
+  const Format& format = call.workload().slots[0].format;
   const std::pair<Role, const char*> stored[] = {
       {kWeight, "param"}, {kState0, "exp_avg"}, {kState1, "exp_avg_sq"}};
   for (const auto& [role, name] : stored) {
@@ -16,7 +16,7 @@ void expect_invertible(const Call& call, const StepInputs& inputs) {
     }
   }
   const CallValues values = inputs.resolve();
-  const Settings<AdamRollback> s = values;
+  const Hyperparameters<AdamRollback> s = values;
   // As the kernel will see them.
   const auto rounded = [&](double x) { return format.is_double() ? x : static_cast<float>(x); };
   for (const auto& [name, beta] : {std::pair{"beta1", s["beta1"]}, {"beta2", s["beta2"]}}) {

@@ -1,14 +1,14 @@
 // Note [The packed step]
-// Each tensor that an op takes costs time in Python, in the dispatcher and in a compiler's guards.
-// So `_packed_step_` takes no state tensors, only the flat buffers that hold them, and two tables
-// that say where each array lies and what each group's hyperparameters are. One call serves all
-// groups. registration/python/gather.cpp writes the tables anew for every step, from the
-// optimizer's own dicts, so they cannot go stale. They are never stored.
+// Each tensor that an op takes costs time in Python and in the dispatcher. So `_packed_step_` takes
+// no state tensors, only the flat buffers that hold them, and two tables that say where each array
+// lies and what each group's hyperparameters are. One call serves all groups.
+// registration/python/gather.cpp writes the tables anew for every step, from the optimizer's own
+// dicts, so they cannot go stale. They are never stored, and no graph holds this op.
 #pragma once
 
 #include <cstdint>
 
-#include "ops/common/dtype.h"
+#include "ops/common/slots.h"
 
 namespace torchops {
 
@@ -19,13 +19,15 @@ struct PackedArray {
   int64_t offset = 0;  // in bytes
 };
 
+inline constexpr int kMaxArrays = 2 * kMaxStates + 2;
+
 // `layout` has one for each parameter.
 struct PackedRow {
-  int32_t group = -1;           // -1 if it has no gradient, and is left alone
-  int32_t number = 0;           // among the parameters of all groups
-  int32_t rounding_stream = 0;  // the high half of its rounding key
-  int32_t stochastic = 0;
-  PackedArray step, master, states[kMaxStates], scales[kMaxStates];
+  int32_t group = 0;
+  int32_t number = 0;  // among the parameters of all groups
+  uint64_t rounding_key = 0;
+  Codecs codecs;
+  PackedArray arrays[kMaxArrays];  // in the order of NextArray
 };
 
 // `settings` has one for each group.

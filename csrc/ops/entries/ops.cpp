@@ -6,58 +6,77 @@
 namespace torchops {
 namespace {
 
-// Does what the list op with the number `op` does, and also takes 8-bit state, extra bits, and
-// float16 that is rounded at random. Those ops cannot gain arguments: that would break the kernels
-// which vendors have compiled for them. `states` and `scales` have the tensors of the rule's first
-// state, then those of its second, and so on. `numbers` are the inputs that follow its scalars.
-constexpr const char* kListStepSchema =
-    "_list_step_(int op, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] states, "
-    "Tensor(c!)[] steps, Tensor[] scalars, float[] numbers, Tensor? squared_norms=None, *, "
-    "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
-    "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(d!)[]? master_params=None, "
-    "int[]? rounding_keys=None, Tensor(e!)[]? scales=None, bool stochastic_rounding=False, "
-    "Tensor(f!)[]? statistics=None) -> Tensor";
-
-// Refuses what _list_step_ would, and changes nothing. It claims to write `gate`, so that a
-// compiler keeps it, and runs it before whatever reads that. With `host_state`, all but the
-// parameters may be on the CPU.
-constexpr const char* kCheckSchema =
-    "_check_step_(Tensor(z!) gate, int rule, Tensor[] params, Tensor[]? grads=None, "
-    "Tensor[]? states=None, Tensor[]? steps=None, Tensor[]? scalars=None, *, "
+const std::string kControls =
     "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
-    "float max_grad_norm=0., Tensor[]? master_params=None, int[]? rounding_keys=None, "
-    "Tensor[]? scales=None, bool stochastic_rounding=False, bool host_state=False, "
-    "Tensor[]? statistics=None) -> ()";
+    "float max_grad_norm=0.";
 
-// See Note [The packed step].
-constexpr const char* kPackedStepSchema =
-    "_packed_step_(int rule, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] packs, "
-    "Tensor layout, Tensor settings, Tensor[] scalars, Tensor(c!)? reports=None, *, "
-    "Tensor? grad_scale=None, Tensor? found_inf=None, Tensor? grad_norm=None, "
-    "float max_grad_norm=0.) -> ()";
-// Refuses what _packed_step_ would, but for its gradients.
-constexpr const char* kPackedCheckSchema =
-    "_check_packed_step(int rule, Tensor[] params, Tensor[] packs, Tensor layout, "
-    "Tensor settings, Tensor[] scalars) -> ()";
-constexpr const char* kPackedNormSchema =
-    "_packed_grad_norm(Tensor[] grads, Tensor layout, *, Tensor? grad_scale=None) -> Tensor";
+// What follows the tensors of fused_step_. docs/reference/ops.md says what each argument means. The
+// rules' own ops cannot gain these: that would break the kernels which vendors have compiled.
+const std::string kAnyStep =
+    "Tensor[] hyperparameters, *, float[]? options=None, str[]? codecs=None, "
+    "str? weight_codec=None, bool stochastic_rounding=False, Tensor? rounding_keys=None, "
+    "bool maximize=False, " +
+    kControls;
+
+const std::pair<std::string, Action> kOpsOfNoOneRule[] = {
+    {"fused_step_(str rule, Tensor(a!)[] params, Tensor[] grads, Tensor(b!)[] state, "
+     "Tensor(c!)[] steps, " +
+         kAnyStep + ", bool norms_only=False, Tensor? squared_norms=None) -> Tensor",
+     Action::kStep},
+    {"grad_norm(Tensor[] grads, *, Tensor? grad_scale=None) -> Tensor", Action::kNorm},
+    {"encode_state_(str codec, Tensor[] values, Tensor(a!)[] encoded, Tensor(b!)[] auxiliary, *, "
+     "Tensor? rounding_keys=None, Tensor[]? steps=None) -> ()",
+     Action::kEncode},
+    {"decode_state_(str codec, Tensor(a!)[] values, Tensor[] encoded, Tensor[] auxiliary) -> ()",
+     Action::kDecode},
+    // Refuses what fused_step_ would, and changes nothing. A list that is empty is not looked at.
+    // It claims to write `gate`, so that a compiler keeps it, and runs it before what reads that.
+    {"_check_step_(Tensor(z!) gate, str rule, Tensor[] params, Tensor[] grads, Tensor[] state, "
+     "Tensor[] steps, " +
+         kAnyStep + ", bool host_state=False, bool lacks_statistics=False) -> ()",
+     Action::kCheck},
+    // See Note [The packed step]. Without gradients, it only checks the other arguments.
+    {"_packed_step_(str rule, Tensor(a!)[] params, Tensor[]? grads, Tensor(b!)[] packs, "
+     "Tensor layout, Tensor settings, Tensor[] hyperparameters, Tensor(c!)? reports=None, *, " +
+         kControls + ") -> ()",
+     Action::kStep},
+};
 
 Meaning meaning_of(const std::string& name, int rule) {
-  static const std::map<std::string, int> shared = {
-      {"params", kParams},         {"grads", kGrads},
-      {"states", kStates},         {"numbers", kNumbers},
-      {"op", kOpNumber},           {"steps", kSteps},
-      {"master_params", kMasters}, {"copies", kCopies},
-      {"step", kStepNumber},       {"rounding_keys", kRoundingKeys},
-      {"maximize", kMaximize},     {"grad_scale", kGradScale},
-      {"found_inf", kFoundInf},    {"max_grad_norm", kMaxGradNorm},
-      {"grad_norm", kGradNorm},    {"squared_norms", kSums},
-      {"rule", kRuleNumber},       {"scalars", kScalars},
-      {"host_state", kHostState},  {"gate", kIgnored},
-      {"packs", kPacks},           {"layout", kLayout},
-      {"settings", kSettings},     {"reports", kReports},
-      {"scales", kScales},         {"stochastic_rounding", kStochastic},
-      {"chunk_size", kIgnored},    {"statistics", kStatistics}};
+  static const std::map<std::string, int> shared = {{"params", kParams},
+                                                    {"grads", kGrads},
+                                                    {"state", kState},
+                                                    {"options", kOptions},
+                                                    {"steps", kSteps},
+                                                    {"master_params", kLowBits},
+                                                    {"copies", kCopies},
+                                                    {"step", kStepNumber},
+                                                    {"rounding_keys", kRoundingKeys},
+                                                    {"maximize", kMaximize},
+                                                    {"grad_scale", kGradScale},
+                                                    {"found_inf", kFoundInf},
+                                                    {"max_grad_norm", kMaxGradNorm},
+                                                    {"grad_norm", kGradNorm},
+                                                    {"squared_norms", kSums},
+                                                    {"norms_only", kNormsOnly},
+                                                    {"rule", kRule},
+                                                    {"hyperparameters", kScalars},
+                                                    {"host_state", kHostState},
+                                                    {"gate", kIgnored},
+                                                    {"packs", kPacks},
+                                                    {"layout", kLayout},
+                                                    {"settings", kSettings},
+                                                    {"reports", kReports},
+                                                    {"codecs", kCodecs},
+                                                    {"codec", kCodecs},
+                                                    {"weight_codec", kWeightCodec},
+                                                    {"stochastic_rounding", kStochastic},
+                                                    {"lacks_statistics", kLacksStatistics},
+                                                    {"values", kValues},
+                                                    {"encoded", kEncoded},
+                                                    {"auxiliary", kAuxiliary},
+                                                    {"chunk_size", kIgnored},
+                                                    {"statistics", kStatistics}};
   if (rule >= 0) {
     if (const int input = declaration(rule).find(name); input >= 0) {
       return Meaning(kFirstInput + input);
@@ -72,18 +91,19 @@ Meaning meaning_of(const std::string& name, int rule) {
 Parameter::Type type_of(const std::string& text) {
   const bool list = text.find("[]") != std::string::npos;
   if (text.starts_with("Tensor")) return list ? Parameter::kTensors : Parameter::kTensor;
+  if (text.starts_with("str")) return list ? Parameter::kTexts : Parameter::kText;
   if (list) return text.starts_with("float") ? Parameter::kFloats : Parameter::kIntegers;
   return text == "float"  ? Parameter::kFloat
          : text == "bool" ? Parameter::kBool
                           : Parameter::kInteger;
 }
 
-std::string declared_schema(const std::string& name, int rule, Action action) {
+std::string declared_schema(int rule) {
   const Declaration& declared = declaration(rule);
   std::string positional = "Tensor(a!)[] params, Tensor[] grads, ", keywords;
   for (int state = 0; state < declared.state_count(); ++state) {
     positional +=
-        std::string("Tensor(") + "bcf"[state] + "!)[] " + state_list_name(rule, state) + ", ";
+        std::string("Tensor(") + "bcfh"[state] + "!)[] " + state_list_name(rule, state) + ", ";
   }
   if (declared.factored) positional += "Tensor(g!)[] statistics, ";
   positional += "Tensor(d!)[] steps, ";
@@ -98,32 +118,18 @@ std::string declared_schema(const std::string& name, int rule, Action action) {
       keywords += "float " + input_name + "=" + preset + (looks_whole ? "., " : ", ");
     }
   }
-  if (action == Action::kFinish) positional += "Tensor squared_norms, ";
-  return name + ("(" + positional) + "*, " + keywords +
-         "bool maximize=False, Tensor? grad_scale=None, Tensor? found_inf=None, "
-         "Tensor? grad_norm=None, float max_grad_norm=0., Tensor(e!)[]? master_params=None, "
-         "int[]? rounding_keys=None) -> " +
-         (declared.measure_op ? "Tensor" : "()");
+  return declared.op + ("(" + positional) + "*, " + keywords + "bool maximize=False, " + kControls +
+         ", Tensor(e!)[]? master_params=None, int[]? rounding_keys=None) -> " +
+         (declared.two_passes ? "Tensor" : "()");
 }
 
 std::vector<Op> all_ops() {
   std::vector<Op> ops;
   for (int rule = 0; rule < kRuleCount; ++rule) {
-    const Declaration& declared = declaration(rule);
-    for (const auto& [name, action] : {std::pair{declared.op, Action::kStep},
-                                       {declared.measure_op, Action::kMeasure},
-                                       {declared.finish_op, Action::kFinish}}) {
-      if (name) ops.emplace_back(declared_schema(name, rule, action), rule, action);
-    }
+    if (declaration(rule).op) ops.emplace_back(declared_schema(rule), rule, Action::kStep);
   }
   std::ranges::move(ops_in_deepspeeds_order(), std::back_inserter(ops));
-  ops.emplace_back("grad_norm(Tensor[] grads, *, Tensor? grad_scale=None) -> Tensor", -1,
-                   Action::kNorm);
-  ops.emplace_back(kListStepSchema, -1, Action::kListStep);
-  ops.emplace_back(kCheckSchema, -1, Action::kCheck);
-  ops.emplace_back(kPackedStepSchema, -1, Action::kPackedStep);
-  ops.emplace_back(kPackedCheckSchema, -1, Action::kCheck);
-  ops.emplace_back(kPackedNormSchema, -1, Action::kNorm);
+  for (const auto& [schema, action] : kOpsOfNoOneRule) ops.emplace_back(schema, -1, action);
   return ops;
 }
 
@@ -146,8 +152,12 @@ Op::Op(std::string text, int rule, Action action, const Aliases& aliases, Check 
     const std::string alias = aliases.contains(given) ? aliases.at(given) : given;
     const bool inverted = alias.starts_with('!');
     const std::string ours = alias.substr(inverted);
+    const Meaning meaning = meaning_of(ours, rule);
+    const bool would_be_written = meaning == kParams || meaning == kState || meaning == kSteps;
+    const bool is_written =
+        action == Action::kCheck ? would_be_written : type.find('!') != type.npos;
     parameters.push_back(
-        {given, ours, meaning_of(ours, rule), type_of(type), type.ends_with('?'), inverted});
+        {given, ours, meaning, type_of(type), type.ends_with('?'), is_written, inverted});
   }
 }
 
@@ -167,7 +177,7 @@ const char* state_list_name(int rule, int state) {
     auto* all = new std::array<std::array<std::string, kMaxStates>, kRuleCount>;
     for (int r = 0; r < kRuleCount; ++r) {
       for (int s = 0; s < declaration(r).state_count(); ++s) {
-        (*all)[r][s] = declaration(r).states[s] + std::string("s");
+        (*all)[r][s] = declaration(r).states[s].name + std::string("s");
       }
     }
     return all;

@@ -15,16 +15,16 @@
 
 namespace torchops {
 
-enum class Action { kStep, kMeasure, kFinish, kNorm, kCheck, kPackedStep, kListStep };
+enum class Action { kStep, kNorm, kCheck, kEncode, kDecode };
 
 struct Parameter {
-  enum Type { kTensor, kTensors, kFloat, kInteger, kBool, kIntegers, kFloats };
+  enum Type { kTensor, kTensors, kFloat, kInteger, kBool, kIntegers, kFloats, kText, kTexts };
 
   std::string name;
   std::string meaning_name;  // what our own ops call it
   Meaning meaning;
   Type type;
-  bool optional;
+  bool optional, is_written;
   bool inverted;  // a switch that is 1 where ours is false
 };
 
@@ -33,7 +33,7 @@ struct Op {
   using Check = void (*)(const Call&, const StepInputs&);
 
   std::string name, schema;
-  int rule;  // -1 if it has none
+  int rule;  // -1 if it has none, or takes any
   Action action;
   Check own_check;
   std::vector<Parameter> parameters;
@@ -46,22 +46,25 @@ struct Op {
 const std::vector<Op>& optimizer_ops();
 const Op& op_named(const std::string& name);
 
-inline constexpr int kMaxOps = 3 * kRuleCount + 11;
+inline constexpr int kMaxOps = kRuleCount + 11;
 
 // "exp_avgs" for "exp_avg".
 const char* state_list_name(int rule, int state);
 
 std::vector<Op> ops_in_deepspeeds_order();
 
+// Refuses a codec that is none of the weight's, or of that state of the rule.
+void expect_codecs_of(const char* op, int rule, const Codecs& codecs);
+
 // A call whose arguments have passed every check that needs no pass over their values.
 struct CheckedCall {
-  const Op& op;  // for _list_step_, the one whose work it does
+  const int rule;
   Call call;
   std::vector<StepInputs> groups;
   Array sums, reports;
 
   // May rearrange `arguments`, which must outlive it.
-  CheckedCall(const Op& called, Arguments& arguments, TensorSource& source);
+  CheckedCall(const Op& op, Arguments& arguments, TensorSource& source);
 };
 
 }  // namespace torchops

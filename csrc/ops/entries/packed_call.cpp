@@ -3,7 +3,6 @@
 #include <cmath>
 #include <cstring>
 
-#include "ops/common/encodings.h"
 #include "ops/entries/layout.h"
 #include "ops/entries/ops.h"
 
@@ -15,21 +14,18 @@ template <class Row>
 class Table {
  public:
   Table(const Call& call, const Argument& argument) {
-    const Operand found = call.describe(argument, 0, false);
+    const Operand found = call.describe(argument, 0);
     const View& view = found.view;
-    if (found.odd_layout || !found.device.is_cpu || view.dtype != DType::kByte ||
-        !view.contiguous || view.numel % sizeof(Row) != 0 ||
+    if (found.odd_layout || !found.readable || view.dtype != DType::kByte || !view.contiguous ||
+        view.numel % sizeof(Row) != 0 ||
         (0 <= found.storage_bytes && found.storage_bytes < found.storage_offset + view.numel)) {
       refuse(call.op(), view.argument,
              "rows of " + std::to_string(sizeof(Row)) + " bytes on the CPU",
              found.dtype_name + (" of shape " + shape_text(view.sizes())));
     }
     size = view.numel / sizeof(Row);
-    data_ = found.readable ? view.data : nullptr;
+    data_ = view.data;
   }
-
-  // A fake kernel cannot look.
-  size_t readable_rows() const { return data_ ? size : 0; }
 
   Row operator[](size_t i) const {
     Row row;
@@ -67,7 +63,8 @@ class Packs {
     Operand found{.view = like,
                   .device = pack.device,
                   .dtype_name = name_of(dtype),
-                  .readable = pack.readable};
+                  .readable = pack.readable,
+                  .is_written = true};
     found.view.argument = name;
     found.view.data = reinterpret_cast<char*>(address);
     found.view.dtype = dtype;
@@ -81,53 +78,34 @@ class Packs {
 
 }  // namespace
 
-void add_packed_members(Call& call, const Arguments& arguments, int rule) {
+void add_packed_slots(Call& call, const Arguments& arguments, int rule) {
   const Table<PackedRow> layout(call, arguments[kLayout]);
-  const Argument& grads = arguments[kGrads];
-  if (const size_t count = arguments[grads ? kGrads : kParams].tensors.size();
-      layout.size != count) {
-    refuse(call.op(), {"layout"}, std::to_string(count) + " rows (like grads)",
+  if (const size_t count = arguments[kParams].tensors.size(); layout.size != count) {
+    refuse(call.op(), {"layout"}, std::to_string(count) + " rows (like params)",
            std::to_string(layout.size));
   }
   const Packs packs(call, arguments[kPacks]);
-  const int64_t groups =
-      rule < 0 ? INT32_MAX : Table<PackedSettings>(call, arguments[kSettings]).size;
-  const int states = rule < 0 ? 0 : declaration(rule).state_count();
-  const View one_element{.numel = 1, .extent = 1};
+  const int64_t groups = Table<PackedSettings>(call, arguments[kSettings]).size;
 
-  Operand param, grad, step, master, arrays[kMaxStates], scales[kMaxStates];
-  int64_t last_number = -1;
-  for (int64_t i = 0; i < static_cast<int64_t>(layout.readable_rows()); ++i) {
-    const PackedRow row = layout[i];
-    if (row.group < 0) continue;
-    if (row.group >= groups || row.number <= last_number) {
-      refuse(call.op(), {"layout", i}, "a group of `settings` and a rising number",
+  PackedRow row;
+  int64_t index = 0, used = 0, last_number = -1;
+  const NextArray next = [&](Meaning meaning, const View& like) {
+    return packs.find({call.name_of_list(meaning), index}, row.arrays[used++], like);
+  };
+  for (; index < static_cast<int64_t>(layout.size); ++index, used = 0) {
+    row = layout[index];
+    if (row.group < 0 || row.group >= groups || row.number <= last_number) {
+      refuse(call.op(), {"layout", index}, "a group of `settings` and a rising number",
              std::to_string(row.group) + " and " + std::to_string(row.number));
     }
     last_number = row.number;
-    Member member{.grad = grads ? &(grad = call.describe(grads, i, false)) : nullptr,
-                  .number = row.number};
-    if (rule >= 0) {
-      member.group = row.group;
-      member.param = &(param = call.describe(arguments[kParams], i, true));
-      member.step = &(step = packs.find({"steps", i}, row.step, one_element));
-      for (int state = 0; state < states; ++state) {
-        arrays[state] =
-            packs.find({state_list_name(rule, state), i}, row.states[state], param.view);
-        member.states[state] = &arrays[state];
-        if (row.scales[0].pack < 0) continue;
-        const int64_t blocks = code_blocks(param.view.numel);
-        scales[state] =
-            packs.find({"scales", i}, row.scales[state], {.numel = blocks, .extent = blocks});
-        member.scales[state] = &scales[state];
-      }
-      if (row.master.pack >= 0 && is_16_bit(param.view.dtype)) {
-        member.master = &(master = packs.find({"master_params", i}, row.master, param.view));
-      }
-      member.rounding_key = uint64_t{static_cast<uint32_t>(row.rounding_stream)} << 32;
-      member.stochastic = row.stochastic != 0;
-    }
-    call.add(member);
+    expect_codecs_of(call.op(), rule, row.codecs);
+    Slot slot{.rounding_key = row.rounding_key,
+              .group = row.group,
+              .number = row.number,
+              .format = {.codecs = row.codecs},
+              .key = Key::kValue};
+    call.add(index, slot, next);
   }
 }
 
@@ -136,7 +114,7 @@ std::vector<StepInputs> packed_groups(Call& call, const Arguments& arguments,
   const Table<PackedSettings> settings(call, arguments[kSettings]);
   const Declaration& declared = declaration(controls.rule);
   const std::vector<TensorHandle>& scalars = arguments[kScalars].tensors;
-  std::vector<StepInputs> groups(settings.readable_rows(), controls);
+  std::vector<StepInputs> groups(settings.size, controls);
   size_t used = 0;
   for (size_t group = 0; group < groups.size(); ++group) {
     const PackedSettings row = settings[group];

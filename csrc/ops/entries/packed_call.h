@@ -5,8 +5,8 @@
 
 namespace torchops {
 
-// Adds a member for each row of the layout that has a gradient. `rule` is -1 for a norm.
-void add_packed_members(Call& call, const Arguments& arguments, int rule);
+// Adds a slot for each row of the layout.
+void add_packed_slots(Call& call, const Arguments& arguments, int rule);
 
 // Each group's hyperparameters, as the arguments of the rule's own op would give them.
 std::vector<StepInputs> packed_groups(Call& call, const Arguments& arguments,

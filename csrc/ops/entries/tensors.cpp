@@ -87,8 +87,9 @@ Operand TorchTensors::describe(TensorHandle handle, bool written) {
   return found;
 }
 
-DType TorchTensors::dtype_of(TensorHandle tensor) {
-  return known_dtype(static_cast<Handle>(tensor)).dtype;
+Outline TorchTensors::outline(TensorHandle handle) {
+  const auto tensor = static_cast<Handle>(handle);
+  return {known_dtype(tensor).dtype, ask<int64_t>(aoti_torch_get_dim, tensor)};
 }
 
 TensorHandle TorchTensors::copy_to(TensorHandle handle, Device device) {

@@ -48,7 +48,7 @@ class TorchTensors final : public TensorSource {
 
   Operand describe(TensorHandle tensor, bool written) override;
   void will_describe(TensorHandle tensor) override { prefetch_metadata(tensor); }
-  DType dtype_of(TensorHandle tensor) override;
+  Outline outline(TensorHandle tensor) override;
   TensorHandle copy_to(TensorHandle tensor, Device device) override;
 
  private:

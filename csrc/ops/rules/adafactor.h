@@ -13,7 +13,7 @@ namespace torchops {
 template <class Rule, bool kMomentum>
 struct AdafactorPasses {
   template <class T>
-  TORCHOPS_INLINE static double eps1(const Settings<Rule>& s) {
+  TORCHOPS_INLINE static double eps1(const Hyperparameters<Rule>& s) {
     if (!s["default_eps1"]) return s["eps1"];
     return !s["relative_step"] ? 1e-30 : std::is_same_v<T, float> ? 0x1p-23 : 0x1p-52;
   }
@@ -25,7 +25,7 @@ struct AdafactorPasses {
     GradFactor<T> unscale;
     T kept, taken, added, least_mean;
 
-    TORCHOPS_INLINE Statistics(const Settings<Rule>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Statistics(const Hyperparameters<Rule>& s, const TensorFacts& facts)
         : unscale(s.call),
           added(s["relative_step"] ? 0 : eps1<T>(s)),
           least_mean(s["relative_step"] ? eps1<T>(s) : 0) {
@@ -55,7 +55,7 @@ struct AdafactorPasses {
     T largest_factor;
 
     // The bound is finite in any case, so that a row without a gradient stays where it is.
-    TORCHOPS_INLINE explicit Direction(const Settings<Rule>& s) : unscale(s.call) {
+    TORCHOPS_INLINE explicit Direction(const Hyperparameters<Rule>& s) : unscale(s.call) {
       const double least = std::is_same_v<T, float> ? 0x1p-126 : 0x1p-1022;
       largest_factor = 1 / (s["relative_step"] && eps1<T>(s) > least ? eps1<T>(s) : least);
     }
@@ -71,7 +71,7 @@ struct AdafactorPasses {
     static constexpr Roles kReads = kRoleSet<kWeight, kGrad>, kWrites = 0;
     static constexpr int kSums = 2;
 
-    TORCHOPS_INLINE Measure(const Settings<Rule>& s, const TensorFacts&) : Direction<T>(s) {}
+    TORCHOPS_INLINE Measure(const Hyperparameters<Rule>& s, const TensorFacts&) : Direction<T>(s) {}
 
     template <class V>
     TORCHOPS_INLINE void measure(const Element<V>& e, V* terms) const {
@@ -82,7 +82,7 @@ struct AdafactorPasses {
   };
 
   // The step size.
-  TORCHOPS_INLINE static double report(const Settings<Rule>& s, const Measured& measured) {
+  TORCHOPS_INLINE static double report(const Hyperparameters<Rule>& s, const Measured& measured) {
     const double limit = 1 / sqrt(measured.step);
     const double rate = s["relative_step"] && limit < s["lr"] ? limit : s["lr"];
     const double size = sqrt(measured.sums[0] / measured.numel);
@@ -99,7 +99,7 @@ struct AdafactorPasses {
 
     T step_size, shrink, beta1 = 0;
 
-    TORCHOPS_INLINE Update(const Settings<Rule>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Rule>& s, const TensorFacts& facts)
         : Direction<T>(s), step_size(facts.report), shrink(s["lr"] * s["weight_decay"]) {
       if constexpr (kMomentum) {
         beta1 = s["beta1"];
@@ -116,12 +116,10 @@ struct AdafactorPasses {
   };
 };
 
-constexpr Declaration declare_adafactor(const char* name, const char* op, const char* measure_op,
-                                        const char* finish_op, const char* momentum = nullptr) {
-  Declaration declared{name, op, {momentum}};
-  declared.measure_op = measure_op;
-  declared.finish_op = finish_op;
-  declared.factored = true;
+constexpr Declaration declare_adafactor(const char* name, const char* op,
+                                        const char* momentum = nullptr) {
+  Declaration declared{.name = name, .op = op, .states = {{momentum}}};
+  declared.two_passes = declared.factored = true;
   int count = 0;
   declared.inputs[count++] = scalar("lr", kRate);
   if (momentum) declared.inputs[count++] = scalar("beta1", kBeta);
@@ -137,8 +135,7 @@ constexpr Declaration declare_adafactor(const char* name, const char* op, const 
 }
 
 struct Adafactor : AdafactorPasses<Adafactor, false> {
-  static constexpr Declaration kDeclaration =
-      declare_adafactor("adafactor", "fused_adafactor_", "_adafactor_norms_", "_adafactor_apply_");
+  static constexpr Declaration kDeclaration = declare_adafactor("adafactor", "fused_adafactor_");
 };
 
 }  // namespace torchops

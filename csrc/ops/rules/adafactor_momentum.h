@@ -7,8 +7,7 @@ namespace torchops {
 
 struct AdafactorMomentum : AdafactorPasses<AdafactorMomentum, true> {
   static constexpr Declaration kDeclaration =
-      declare_adafactor("adafactor_momentum", "fused_adafactor_momentum_",
-                        "_adafactor_momentum_norms_", "_adafactor_momentum_apply_", "exp_avg");
+      declare_adafactor("adafactor_momentum", "fused_adafactor_momentum_", "exp_avg");
 };
 
 }  // namespace torchops

@@ -8,8 +8,7 @@ struct Adagrad {
   static constexpr Declaration kDeclaration{
       .name = "adagrad",
       .op = "fused_adagrad_",
-      .states = {"sum"},
-      .never_negative = {true},
+      .states = {{"sum", Codec::kUnsignedCodes}},
       .inputs = {scalar("lr", kRate), scalar("lr_decay", kNonNegative),
                  scalar("weight_decay", kNonNegative), scalar("eps", kNonNegative)}};
 
@@ -23,7 +22,7 @@ struct Adagrad {
     DecayedGradient<T> gradient;
     T step_size, eps;
 
-    TORCHOPS_INLINE Update(const Settings<Adagrad>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Adagrad>& s, const TensorFacts& facts)
         : gradient(s),
           step_size(s["lr"] / (1 + (facts.step - 1) * s["lr_decay"])),
           eps(facts.safe_eps(s["eps"])) {}

@@ -11,7 +11,7 @@ struct Moments {
   T beta1, beta2, rest1, rest2;
 
   template <class Rule>
-  TORCHOPS_INLINE explicit Moments(const Settings<Rule>& s)
+  TORCHOPS_INLINE explicit Moments(const Hyperparameters<Rule>& s)
       : beta1(s["beta1"]), beta2(s["beta2"]), rest1(1 - s["beta1"]), rest2(1 - s["beta2"]) {}
 
   template <class V>
@@ -22,7 +22,7 @@ struct Moments {
 };
 
 template <class Rule>
-TORCHOPS_INLINE double bias_correction(const Settings<Rule>& s, double beta, double step) {
+TORCHOPS_INLINE double bias_correction(const Hyperparameters<Rule>& s, double beta, double step) {
   return s["bias_correction"] ? 1 - ::pow(beta, step) : 1;
 }
 
@@ -38,7 +38,7 @@ struct AdamTerms {
   bool adds_decay;
 
   template <class Rule>
-  TORCHOPS_INLINE AdamTerms(const Settings<Rule>& s, const TensorFacts& facts)
+  TORCHOPS_INLINE AdamTerms(const Hyperparameters<Rule>& s, const TensorFacts& facts)
       : moments(s),
         unscale(s.call),
         l2_decay(s["adam_w_mode"] ? 0 : s["weight_decay"]),
@@ -70,8 +70,9 @@ constexpr Declaration declare_like_adam(const char* name, const char* op,
                                         const char* third_state = nullptr) {
   return {.name = name,
           .op = op,
-          .states = {"exp_avg", "exp_avg_sq", third_state},
-          .never_negative = {false, true, true},
+          .states = {{"exp_avg"},
+                     {"exp_avg_sq", Codec::kUnsignedCodes},
+                     {third_state, Codec::kUnsignedCodes}},
           .inputs = {scalar("lr", kRate), scalar("beta1", kBeta, "betas[0]"),
                      scalar("beta2", kBeta, "betas[1]"), scalar("eps", kNonNegative),
                      scalar("weight_decay", kNonNegative),
@@ -88,7 +89,7 @@ struct Adam {
     static constexpr Roles kWrites = kRoleSet<kWeight, kState0, kState1>;
     static constexpr bool kOftenCopies = true;  // under ZenFlow
 
-    TORCHOPS_INLINE Update(const Settings<Adam>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Adam>& s, const TensorFacts& facts)
         : AdamTerms<T>(s, facts) {}
 
     template <class V>

@@ -16,7 +16,7 @@ struct AdamRollback {
     static constexpr Roles kWrites = 0;
     static constexpr int kSums = 1;
 
-    TORCHOPS_INLINE Measure(const Settings<AdamRollback>&, const TensorFacts&) {}
+    TORCHOPS_INLINE Measure(const Hyperparameters<AdamRollback>&, const TensorFacts&) {}
 
     template <class V>
     TORCHOPS_INLINE void measure(const Element<V>& e, V* terms) const {
@@ -32,7 +32,7 @@ struct AdamRollback {
 
     bool first_step;
 
-    TORCHOPS_INLINE Update(const Settings<AdamRollback>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<AdamRollback>& s, const TensorFacts& facts)
         : AdamTerms<T>(s, facts), first_step(facts.step == 1) {}
 
     template <class V>

@@ -7,7 +7,7 @@ namespace torchops {
 
 struct Amsgrad {
   static constexpr Declaration kDeclaration =
-      declare_like_adam("amsgrad", "_fused_amsgrad_", "max_exp_avg_sq");
+      declare_like_adam("amsgrad", nullptr, "max_exp_avg_sq");
 
   template <class T>
   struct Update : AdamTerms<T> {
@@ -15,7 +15,7 @@ struct Amsgrad {
     static constexpr Roles kReads = kWrites | kRoleSet<kGrad>;
     static constexpr bool kManyRegisters = true;
 
-    TORCHOPS_INLINE Update(const Settings<Amsgrad>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Amsgrad>& s, const TensorFacts& facts)
         : AdamTerms<T>(s, facts) {}
 
     template <class V>

@@ -9,7 +9,6 @@ namespace torchops {
 struct CautiousSgd {
   static constexpr Declaration kDeclaration{
       .name = "cautious_sgd",
-      .op = "_fused_cautious_sgd_",
       .inputs = {scalar("lr", kRate), scalar("weight_decay", kNonNegative)}};
 
   template <class T>
@@ -22,7 +21,7 @@ struct CautiousSgd {
     GradFactor<T> unscale;
     T lr, weight_decay;
 
-    TORCHOPS_INLINE Update(const Settings<CautiousSgd>& s, const TensorFacts&)
+    TORCHOPS_INLINE Update(const Hyperparameters<CautiousSgd>& s, const TensorFacts&)
         : unscale(s.call), lr(s["lr"]), weight_decay(s["weight_decay"]) {}
 
     template <class V>

@@ -10,21 +10,19 @@ struct Lamb {
   static constexpr Declaration kDeclaration{
       .name = "lamb",
       .op = "fused_lamb_",
-      .states = {"exp_avg", "exp_avg_sq"},
-      .never_negative = {false, true},
+      .states = {{"exp_avg"}, {"exp_avg_sq", Codec::kUnsignedCodes}},
       .inputs = {scalar("lr", kRate), scalar("beta1", kBeta, "betas[0]"),
                  scalar("beta2", kBeta, "betas[1]"), scalar("eps", kNonNegative),
                  scalar("weight_decay", kNonNegative), flag("bias_correction", true),
                  flag("eps_inside_sqrt", false), number("max_coeff", kBound, 10),
                  number("min_coeff", kNonNegative, 0.01, "max_coeff")},
-      .measure_op = "_lamb_moments_",
-      .finish_op = "_lamb_apply_"};
+      .two_passes = true};
 
   template <class T>
   struct Direction {
     T eps_inside, eps_outside, weight_decay;
 
-    TORCHOPS_INLINE Direction(const Settings<Lamb>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Direction(const Hyperparameters<Lamb>& s, const TensorFacts& facts)
         : eps_inside(s["eps_inside_sqrt"] ? s["eps"] : 0),
           eps_outside(facts.safe_eps(s["eps_inside_sqrt"] ? 0 : s["eps"])),
           weight_decay(s["weight_decay"]) {}
@@ -48,7 +46,7 @@ struct Lamb {
     Direction<T> direction;
     GradFactor<T> unscale;
 
-    TORCHOPS_INLINE Measure(const Settings<Lamb>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Measure(const Hyperparameters<Lamb>& s, const TensorFacts& facts)
         : moments(s), direction(s, facts), unscale(s.call) {}
 
     template <class V>
@@ -65,7 +63,7 @@ struct Lamb {
   };
 
   // The trust ratio. A NaN norm gives a NaN ratio.
-  TORCHOPS_INLINE static double report(const Settings<Lamb>& s, const Measured& measured) {
+  TORCHOPS_INLINE static double report(const Hyperparameters<Lamb>& s, const Measured& measured) {
     const auto [weight_squares, direction_squares] = measured.sums;
     if (weight_squares == 0 || direction_squares == 0) return 1;
     const double ratio = sqrt(weight_squares) / sqrt(direction_squares);
@@ -84,7 +82,7 @@ struct Lamb {
     Direction<T> direction;
     T step_size;
 
-    TORCHOPS_INLINE Update(const Settings<Lamb>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Lamb>& s, const TensorFacts& facts)
         : direction(s, facts),
           step_size(s["lr"] * facts.report * sqrt(bias_correction(s, s["beta2"], facts.step)) /
                     bias_correction(s, s["beta1"], facts.step)) {}

@@ -8,7 +8,7 @@ struct Lion {
   static constexpr Declaration kDeclaration{
       .name = "lion",
       .op = "fused_lion_",
-      .states = {"exp_avg"},
+      .states = {{"exp_avg"}},
       .inputs = {scalar("lr", kRate), scalar("beta1", kBeta, "betas[0]"),
                  scalar("beta2", kBeta, "betas[1]"), scalar("weight_decay", kNonNegative)}};
 
@@ -22,7 +22,7 @@ struct Lion {
     GradFactor<T> unscale;
     T lr, weight_decay, beta1, beta2, rest1, rest2;
 
-    TORCHOPS_INLINE Update(const Settings<Lion>& s, const TensorFacts&)
+    TORCHOPS_INLINE Update(const Hyperparameters<Lion>& s, const TensorFacts&)
         : unscale(s.call),
           lr(s["lr"]),
           weight_decay(s["weight_decay"]),

@@ -10,9 +10,7 @@ struct MuonDirection {
   // With the last pass's lr and weight_decay, so that one check covers a whole step.
   static constexpr Declaration kDeclaration{
       .name = "muon_direction",
-      .op = "_muon_direction_",
-      .states = {"momentum_buffer"},
-      .fine_codes = true,
+      .states = {{"momentum_buffer", Codec::kFineCodes}},
       .inputs = {scalar("lr", kRate), scalar("momentum", kNonNegative),
                  scalar("weight_decay", kNonNegative), flag("nesterov", true)}};
 
@@ -22,13 +20,13 @@ struct MuonDirection {
     static constexpr Roles kReads = kRoleSet<kGrad, kState0>;
     static constexpr Roles kWrites = kRoleSet<kWeight, kState0>;
     static constexpr int kSums = 0;
-    static constexpr bool kFineCodes = kDeclaration.fine_codes;
+    static constexpr bool kFineCodes = true;
 
     GradFactor<T> unscale;
     T kept, taken;
     bool nesterov;
 
-    TORCHOPS_INLINE Update(const Settings<MuonDirection>& s, const TensorFacts&)
+    TORCHOPS_INLINE Update(const Hyperparameters<MuonDirection>& s, const TensorFacts&)
         : unscale(s.call),
           kept(s["momentum"]),
           taken(1 - s["momentum"]),

@@ -12,7 +12,7 @@ struct DecayedGradient {
   T weight_decay;
 
   template <class Rule>
-  TORCHOPS_INLINE explicit DecayedGradient(const Settings<Rule>& s)
+  TORCHOPS_INLINE explicit DecayedGradient(const Hyperparameters<Rule>& s)
       : unscale(s.call), weight_decay(s["weight_decay"]) {}
 
   template <class V>
@@ -24,9 +24,7 @@ struct DecayedGradient {
 
 struct PlainSgd {
   static constexpr Declaration kDeclaration{
-      .name = "plain_sgd",
-      .op = "_fused_plain_sgd_",
-      .inputs = {scalar("lr", kRate), scalar("weight_decay", kNonNegative)}};
+      .name = "plain_sgd", .inputs = {scalar("lr", kRate), scalar("weight_decay", kNonNegative)}};
 
   template <class T>
   struct Update {
@@ -38,7 +36,7 @@ struct PlainSgd {
     DecayedGradient<T> gradient;
     T lr;
 
-    TORCHOPS_INLINE Update(const Settings<PlainSgd>& s, const TensorFacts&)
+    TORCHOPS_INLINE Update(const Hyperparameters<PlainSgd>& s, const TensorFacts&)
         : gradient(s), lr(s["lr"]) {}
 
     template <class V>

@@ -9,7 +9,7 @@ struct Sgd {
   static constexpr Declaration kDeclaration{
       .name = "sgd",
       .op = "fused_sgd_",
-      .states = {"momentum_buffer"},
+      .states = {{"momentum_buffer"}},
       .inputs = {scalar("lr", kRate), scalar("momentum", kNonNegative),
                  scalar("dampening", kFinite), scalar("weight_decay", kNonNegative),
                  flag("nesterov", false)}};
@@ -25,7 +25,7 @@ struct Sgd {
     T lr, momentum, undamped;
     bool starts, nesterov;
 
-    TORCHOPS_INLINE Update(const Settings<Sgd>& s, const TensorFacts& facts)
+    TORCHOPS_INLINE Update(const Hyperparameters<Sgd>& s, const TensorFacts& facts)
         : gradient(s),
           lr(s["lr"]),
           momentum(s["momentum"]),

@@ -12,10 +12,12 @@ namespace {
 namespace py = pybind11;
 using namespace py::literals;
 
-Argument take_argument(const char* name, Parameter::Type type, py::handle value,
-                       DescribedTensors& tensors) {
+Argument take_argument(const Parameter& parameter, py::handle value, DescribedTensors& tensors) {
   if (value.is_none()) return {};
-  Argument argument{.name = name, .is_list = type == Parameter::kTensors};
+  const Parameter::Type type = parameter.type;
+  Argument argument{.name = parameter.name.c_str(),
+                    .is_list = type == Parameter::kTensors,
+                    .is_written = parameter.is_written};
   if (type == Parameter::kTensor) {
     argument.tensors = {tensors.add(value.cast<const Described&>())};
   } else if (type == Parameter::kTensors) {
@@ -26,36 +28,29 @@ Argument take_argument(const char* name, Parameter::Type type, py::handle value,
     argument.integers.resize(py::len(value));  // no check looks at their values
   } else if (type == Parameter::kFloats) {
     argument.numbers = value.cast<std::vector<double>>();
+  } else if (type == Parameter::kText) {
+    argument.texts = {value.cast<std::string>()};
+  } else if (type == Parameter::kTexts) {
+    argument.texts = value.cast<std::vector<std::string>>();
   } else {
     argument.number = value.cast<double>();
   }
   return argument;
 }
 
-// `values` has all of the op's arguments, in order.
-void check_call(const std::string& name, const py::list& values) {
-  const Op& op = op_named(name);
-  DescribedTensors tensors;
-  Arguments arguments;
-  for (size_t i = 0; const Parameter& parameter : op.parameters) {
-    arguments[parameter.meaning] =
-        take_argument(parameter.name.c_str(), parameter.type, values[i++], tensors);
+// See _C.pyi.
+std::unique_ptr<DescribedCall> check_call(const std::string& name, const py::list& values,
+                                          const std::vector<std::string>& labels) {
+  auto call = std::unique_ptr<DescribedCall>(new DescribedCall{op_named(name)});
+  Op& op = call->op;
+  for (size_t i = 0; i < labels.size(); ++i)
+    (i == 0 ? op.name : op.parameters.at(i - 1).name) = labels[i];
+  for (size_t i = 0; i < values.size(); ++i) {
+    const Parameter& parameter = op.parameters.at(i);
+    call->arguments[parameter.meaning] = take_argument(parameter, values[i], call->tensors);
   }
-  const CheckedCall passed(op, arguments, tensors);
-}
-
-using Named = std::pair<std::string, py::object>;
-
-// One parameter, then its gradient and its states.
-void check_slot(const std::string& op, const std::vector<Named>& operands, const Named& copy) {
-  DescribedTensors tensors;
-  Arguments arguments;
-  const auto take = [&](const Named& named) {
-    return take_argument(named.first.c_str(), Parameter::kTensor, named.second, tensors);
-  };
-  for (size_t i = 0; i < operands.size(); ++i) arguments.at(kParams + i) = take(operands[i]);
-  arguments[kCopies] = take(copy);
-  Call(op.c_str(), arguments, tensors).finish();
+  call->checked.emplace(op, call->arguments, call->tensors);
+  return call;
 }
 
 py::tuple exported(Range range) {
@@ -73,12 +68,11 @@ py::list rules() {
                                    input.preset, input.key ? input.key : input.name,
                                    input.at_most));
     }
-    const std::vector<std::string> states(declared.states,
-                                          declared.states + declared.state_count());
-    const std::vector<bool> never_negative(declared.never_negative,
-                                           declared.never_negative + states.size());
-    all.append(py::make_tuple(declared.name, states, never_negative, declared.fine_codes, inputs,
-                              declared.op, declared.measure_op, declared.finish_op,
+    py::list states;
+    for (const State& state : std::span(declared.states, declared.state_count())) {
+      states.append(py::make_tuple(state.name, kCodecNames[int(state.in_8_bits)]));
+    }
+    all.append(py::make_tuple(declared.name, states, inputs, declared.op, declared.two_passes,
                               declared.factored));
   }
   return all;
@@ -91,7 +85,7 @@ py::list ops() {
     for (const Parameter& parameter : op.parameters) {
       meanings[parameter.name.c_str()] = (parameter.inverted ? "!" : "") + parameter.meaning_name;
     }
-    const char* actions[] = {"step", "measure", "finish", "norm", "check", "packed", "list"};
+    const char* actions[] = {"step", "norm", "check", "encode", "decode"};
     all.append(py::make_tuple(op.name, op.schema, op.rule, actions[int(op.action)], meanings));
   }
   return all;
@@ -116,8 +110,7 @@ void bind_core(pybind11::module_& module) {
   py::class_<Described>(module, "Described")
       .def(py::init<std::vector<int64_t>, std::vector<int64_t>, std::string, std::string,
                     std::string, int32_t, uintptr_t, bool, int64_t, int64_t>());
-  module.def("check_call", &check_call);
-  module.def("check_slot", &check_slot);
+  py::class_<DescribedCall>(module, "DescribedCall").def(py::init(&check_call));
   module.def("instruction_set", &cpu::instruction_set);
   module.def("supported_instruction_sets", &cpu::supported_instruction_sets);
   module.def("use_instruction_set", &cpu::use_instruction_set);

@@ -2,10 +2,11 @@
 #pragma once
 
 #include <deque>
+#include <optional>
 #include <string>
 #include <vector>
 
-#include "ops/common/operand.h"
+#include "ops/entries/ops.h"
 
 namespace torchops {
 
@@ -54,7 +55,10 @@ class DescribedTensors final : public TensorSource {
     return static_cast<const Described*>(tensor)->operand();
   }
 
-  DType dtype_of(TensorHandle tensor) override { return describe(tensor, false).view.dtype; }
+  Outline outline(TensorHandle tensor) override {
+    const View view = describe(tensor, false).view;
+    return {view.dtype, view.rank};
+  }
 
   TensorHandle copy_to(TensorHandle tensor, Device device) override {
     Described copy = *static_cast<const Described*>(tensor);
@@ -64,6 +68,14 @@ class DescribedTensors final : public TensorSource {
 
  private:
   std::deque<Described> tensors_;
+};
+
+// A call of an op on such tensors, with all that its checks refer to.
+struct DescribedCall {
+  Op op;
+  DescribedTensors tensors;
+  Arguments arguments;
+  std::optional<CheckedCall> checked;
 };
 
 }  // namespace torchops

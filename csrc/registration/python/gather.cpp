@@ -1,15 +1,13 @@
 // Walks an optimizer's groups and state for the arguments of `_packed_step_`. It refuses nothing:
-// where that op cannot take the step, it says why, and the planner chooses the list ops. Which keys
-// a state has is Python's knowledge, which it asks for. See Note [The packed step].
+// where that op cannot take the step, it says why, and the step goes by buckets. How a parameter
+// is stored is Python's knowledge, which it asks for. See Note [The packed step].
 #include <pybind11/stl.h>
 
 #include <algorithm>
-#include <array>
 #include <cmath>
 #include <optional>
 #include <vector>
 
-#include "ops/common/encodings.h"
 #include "ops/common/prefetch.h"
 #include "ops/common/rules.h"
 #include "ops/entries/layout.h"
@@ -18,8 +16,6 @@
 
 namespace torchops {
 namespace {
-
-constexpr DType kFloats[] = {DType::kFloat32, DType::kBFloat16, DType::kFloat16, DType::kFloat64};
 
 struct Unusual {
   const char* reason;
@@ -57,19 +53,18 @@ class PackFinder {
       const Seen seen = inspector.look(pack);
       known_.push_back({seen.address(), seen.address() + seen.numel(), pack});
     }
-    std::ranges::sort(known_, {}, &Known::begin);
+    std::ranges::sort(known_, {}, &Pack::begin);
   }
 
   // An array that the user has put in the state is a buffer of its own.
   PackedArray place(py::handle tensor, const Seen& array) {
     const auto dtype = static_cast<int32_t>(array.type());
-    require(array.type() != DType::kOther, kOddTensor);
-    const auto next = std::ranges::upper_bound(known_, array.address(), {}, &Known::begin);
+    const auto next = std::ranges::upper_bound(known_, array.address(), {}, &Pack::begin);
     if (next == known_.begin() || array.address() >= next[-1].end) {
       require(array.is_contiguous(), kOddState);
       return {add(tensor), dtype, 0};
     }
-    Known& pack = next[-1];
+    Pack& pack = next[-1];
     if (pack.index < 0) pack.index = add(pack.tensor);
     return {pack.index, dtype, static_cast<int64_t>(array.address() - pack.begin)};
   }
@@ -77,7 +72,7 @@ class PackFinder {
   py::list needed;
 
  private:
-  struct Known {
+  struct Pack {
     uintptr_t begin, end;
     py::handle tensor;
     int32_t index = -1;
@@ -88,7 +83,7 @@ class PackFinder {
     return static_cast<int32_t>(needed.size()) - 1;
   }
 
-  std::vector<Known> known_;
+  std::vector<Pack> known_;
 };
 
 // Hashing a tensor runs Python, and the entries are mostly in the order of the parameters.
@@ -125,10 +120,11 @@ py::object option(py::handle group, py::handle key) {
   return value;
 }
 
-double number(py::handle value, Range range) {
+// The op checks its range. There a NaN would stand for a tensor.
+double number(py::handle value) {
   require(PyFloat_Check(value.ptr()) || PyLong_Check(value.ptr()), kOddGroup);
   const double found = PyFloat_AsDouble(value.ptr());
-  require(range.contains(found) && !(found == -1 && PyErr_Occurred()), kOddGroup);
+  require(!std::isnan(found) && !(found == -1 && PyErr_Occurred()), kOddGroup);
   return found;
 }
 
@@ -137,71 +133,55 @@ py::bytearray as_bytes(const std::vector<Row>& rows) {
   return {reinterpret_cast<const char*>(rows.data()), rows.size() * sizeof(Row)};
 }
 
-// The list ops step one group after another, so they can take what one call cannot.
-class SharingCheck {
- public:
-  void add(const Seen& param, int32_t group) {
-    if (param.numel() > 0) spans_.push_back({param.address(), param.end(), group});
-  }
-
-  void require_groups_apart() {
-    std::ranges::sort(spans_, {}, &Span::begin);
-    for (Span furthest{}; const Span& span : spans_) {
-      require(span.begin >= furthest.end || span.group == furthest.group,
-              "parameters of two groups may share memory");
-      if (span.end > furthest.end) furthest = span;
-    }
-  }
-
- private:
-  struct Span {
-    uintptr_t begin, end;
-    int32_t group;
+// A Format of torchops_ds/_operands.py.
+struct StoredAs {
+  struct Array {
+    py::object key;
+    DType dtype;
+    int64_t block;  // 0 for the step count, and 1 for an array that is like its parameter
   };
-  std::vector<Span> spans_;
-};
 
-// The keys of a parameter's state. See StateKeys in torchops_ds/_step/packed.py.
-struct StateKeys {
-  std::vector<py::object> states, scales, outdated;
-  py::object low_bits;                // null if there are neither masters nor extra bits
-  DType converted_to = DType::kNone;  // Python converts a state in another float dtype
+  Codecs codecs;
+  std::vector<Array> arrays;
+  std::vector<py::object> outdated_keys;
 
-  StateKeys() = default;
-  explicit StateKeys(py::handle given)
-      : states(given.attr("states").cast<std::vector<py::object>>()),
-        scales(given.attr("scales").cast<std::vector<py::object>>()),
-        outdated(given.attr("outdated").cast<std::vector<py::object>>()) {
-    if (py::object key = given.attr("low_bits"); !key.is_none()) low_bits = key;
-    for (const DType dtype : kFloats) {
-      if (py::str(name_of(dtype)).equal(py::object(given.attr("dtype")))) converted_to = dtype;
+  // See _C.pyi.
+  StoredAs(const std::vector<std::string>& names, bool stochastic,
+           const std::vector<std::tuple<py::object, py::object, int64_t>>& given,
+           std::vector<py::object> outdated)
+      : outdated_keys(std::move(outdated)) {
+    for (size_t i = 0; i < names.size(); ++i) {
+      const auto codec = Codec(std::ranges::find(kCodecNames, names[i]) - std::begin(kCodecNames));
+      (i == 0 ? codecs.weight : codecs.states[i - 1]) = codec;
+    }
+    if (stochastic) codecs.stochastic = Stochastic::kAll16Bit;
+    const StrictInspector inspector;
+    for (const auto& [key, example, block] : given) {
+      arrays.push_back({key, inspector.look(example).type(), block});
     }
   }
-
-  size_t size() const { return 1 + states.size() + scales.size() + bool(low_bits); }
 };
 
-// What Python has said of a group. It holds while the group has the same values and place.
-struct GroupFormat {
+// What Python has said of a parameter. It holds while that has the same dtype and size.
+struct Known {
+  DType dtype = DType::kNone;
+  int64_t numel = 0;
+  std::shared_ptr<const StoredAs> format;
+  uint64_t rounding_key = 0;
+};
+
+// Those of a group's parameters. They hold while the group has the same options and place.
+struct KnownGroup {
   std::vector<py::object> options;
   int32_t first_number = -1;
-  std::array<StateKeys, std::size(kFloats)> keys;  // for a parameter of each dtype
-  bool stochastic = false;
-  std::vector<int32_t> streams;
-
-  const StateKeys& keys_for(DType param) const {
-    return keys[std::ranges::find(kFloats, param) - std::begin(kFloats)];
-  }
+  std::vector<Known> params;
 };
 
-// What a call does about them. See _C.pyi.
-enum class Gradients { kNeeded, kMayLack, kIgnored };
-
-// One for each optimizer and rule. See _C.pyi.
+// One for each optimizer and kernel. See _C.pyi.
 class Gatherer {
  public:
-  Gatherer(int rule, std::vector<py::object> format_options)
-      : declared_(declaration(rule)), format_options_(std::move(format_options)) {
+  Gatherer(const std::string& rule, std::vector<py::object> format_options)
+      : declared_(declaration(rule_named(rule))), format_options_(std::move(format_options)) {
     for (const Input& input : std::span(declared_.inputs, declared_.input_count())) {
       const std::string_view key = input.key ? input.key : input.name;
       const size_t bracket = key.find('[');
@@ -211,9 +191,9 @@ class Gatherer {
   }
 
   py::object gather(py::handle groups, py::handle states, const py::list& packs,
-                    py::handle describe, py::handle chosen, Gradients gradients) {
+                    py::handle describe, py::handle chosen, bool with_grads) {
     try {
-      return walk(groups, states, packs, describe, chosen, gradients);
+      return walk(groups, states, packs, describe, chosen, with_grads);
     } catch (const Unusual& unusual) {
       return py::str(unusual.reason);
     } catch (const LacksState&) {
@@ -222,100 +202,101 @@ class Gatherer {
   }
 
  private:
-  struct Key {
+  struct GroupKey {
     py::str name;
     int position;  // within a pair, or -1
   };
 
   // A group that takes part in the call.
   struct Share {
-    py::object params, indices;  // lists; without `indices` it is all of them
-    const GroupFormat* format;
+    py::object group, params, indices;  // without `indices` it is all of its parameters
+    KnownGroup* known;
   };
 
-  struct Member {
+  // A parameter on its way to a row.
+  struct Entry {
     py::object param, grad, state;
-    bool stepped;
-    int32_t share, number, index;
-    const GroupFormat* format;
+    int32_t share, index;
+    Known* known;
     std::optional<Seen> seen;  // of the parameter
-    const StateKeys* keys = nullptr;
-    py::handle step, low_bits, arrays[kMaxStates], scales[kMaxStates];
+    py::handle arrays[kMaxArrays];
   };
 
   // So many have their objects on the way to the cache together. See Note [Fetching ahead].
-  static constexpr size_t kMembersAtOnce = 16;
+  static constexpr size_t kEntriesAtOnce = 16;
 
   void prefetch_tensor(py::handle object) const {
     if (object && inspector_.is_plain(object)) prefetch_metadata(object.ptr() + 1);
   }
 
-  std::vector<Member> list_members(const std::vector<Share>& shares, py::handle states,
-                                   Gradients gradients) const {
+  std::vector<Entry> list_entries(const std::vector<Share>& shares, py::handle states,
+                                  bool with_grads) const {
     StateCursor cursor(states);
-    std::vector<Member> members;
+    std::vector<Entry> entries;
     for (int32_t at = 0; at < std::ssize(shares); ++at) {
-      const auto& [params, indices, format] = shares[at];
+      const auto& [group, params, indices, known] = shares[at];
       PyObject* list = params.ptr();
       const Py_ssize_t count = PyList_GET_SIZE(indices ? indices.ptr() : list);
-      if (members.empty()) members.reserve(indices ? count : PyDict_Size(states.ptr()));
+      if (entries.empty()) entries.reserve(indices ? count : PyDict_Size(states.ptr()));
       for (Py_ssize_t k = 0; k < count; ++k) {
         const Py_ssize_t i = indices ? PyLong_AsSsize_t(PyList_GET_ITEM(indices.ptr(), k)) : k;
-        require(0 <= i && i < PyList_GET_SIZE(list), kOddGroup);
+        require(0 <= i && i < std::min(PyList_GET_SIZE(list), std::ssize(known->params)),
+                kOddGroup);
         if (i + 16 < PyList_GET_SIZE(list)) prefetch(PyList_GET_ITEM(list, i + 16));
         if (i + 8 < PyList_GET_SIZE(list)) prefetch_tensor(PyList_GET_ITEM(list, i + 8));
         auto param = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(list, i));
-        py::object state = cursor.pass(param), grad = py::none();
-        if (gradients != Gradients::kIgnored) grad = param.attr(grad_);
-        const bool stepped = gradients == Gradients::kIgnored || !grad.is_none();
-        if (!stepped && gradients == Gradients::kNeeded) continue;
-        if (stepped && !state) state = entry_of(states, param);
-        const auto index = static_cast<int32_t>(i);
-        members.push_back({std::move(param), std::move(grad), std::move(state), stepped, at,
-                           format->first_number + index, index, format});
+        py::object state = cursor.pass(param), grad;
+        if (with_grads && (grad = param.attr(grad_)).is_none()) continue;
+        require(inspector_.is_plain(param) && (!grad || inspector_.is_plain(grad)), kOddTensor);
+        if (!state && !(state = entry_of(states, param))) throw LacksState{};
+        require(PyDict_CheckExact(state.ptr()), kOddState);
+        entries.push_back({std::move(param), std::move(grad), std::move(state), at,
+                           static_cast<int32_t>(i), &known->params[i]});
       }
     }
-    return members;
+    return entries;
   }
 
-  void find_arrays(std::span<Member> members) const {
-    for (const Member& member : members) {
-      if (!member.stepped) continue;
-      require(inspector_.is_plain(member.param), kOddTensor);
-      if (!member.state) throw LacksState{};
-      require(PyDict_CheckExact(member.state.ptr()), kOddState);
-      prefetch(reinterpret_cast<PyDictObject*>(member.state.ptr())->ma_keys, 3);
-      prefetch_tensor(member.param);
+  // Looks at the parameters, and asks Python about those that are new or have changed.
+  void look_at_params(std::span<Entry> entries, const std::vector<Share>& shares,
+                      py::handle describe) const {
+    bool has_asked = false;
+    for (Entry& entry : entries) {
+      prefetch(reinterpret_cast<PyDictObject*>(entry.state.ptr())->ma_keys, 3);
+      const Seen& seen = *(entry.seen = inspector_.look(entry.param));
+      require(is_floating(seen.type()), kOddTensor);
+      Known now{seen.type(), seen.numel()};
+      if (entry.known->dtype == now.dtype && entry.known->numel == now.numel) continue;
+      const Share& share = shares[entry.share];
+      const py::object answer = describe(share.group, entry.index, share.known->first_number);
+      require(!answer.is_none(), "the native kernels do not know a group's precision options");
+      std::tie(now.format, now.rounding_key) =
+          answer.cast<std::pair<std::shared_ptr<StoredAs>, uint64_t>>();
+      *entry.known = now;
+      has_asked = true;
     }
-    for (Member& member : members) {
-      if (!member.stepped) continue;
-      const auto find = [&](py::handle name) {
-        PyObject* array = PyDict_GetItem(member.state.ptr(), name.ptr());
-        prefetch(array);
-        return array;
-      };
-      member.seen = inspector_.look(member.param);
-      require(is_floating(member.seen->type()), kOddTensor);
-      const StateKeys& keys = *(member.keys = &member.format->keys_for(member.seen->type()));
-      member.step = find(step_);
-      std::ranges::transform(keys.states, member.arrays, find);
-      std::ranges::transform(keys.scales, member.scales, find);
-      if (keys.low_bits) member.low_bits = find(keys.low_bits);
+    if (has_asked) look_at_params(entries, shares, describe);  // Python code has run
+  }
+
+  void find_arrays(std::span<Entry> entries) const {
+    for (Entry& entry : entries) {
+      for (int i = 0; const StoredAs::Array& array : entry.known->format->arrays) {
+        prefetch((entry.arrays[i++] = PyDict_GetItem(entry.state.ptr(), array.key.ptr())).ptr());
+      }
     }
-    for (const Member& member : members) {
-      for (const py::handle tensor : {member.step, member.low_bits}) prefetch_tensor(tensor);
-      for (const py::handle array : member.arrays) prefetch_tensor(array);
+    for (const Entry& entry : entries) {
+      for (const py::handle array : entry.arrays) prefetch_tensor(array);
     }
   }
 
   py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
-                  py::handle describe, py::handle chosen, Gradients gradients) {
+                  py::handle describe, py::handle chosen, bool with_grads) {
     require(PyList_CheckExact(groups.ptr()), kOddGroup);
     std::vector<PackedSettings> settings;
     std::vector<Share> shares;
     py::list scalars, params, grads;
     std::optional<double> max_grad_norm;
-    formats_.resize(py::len(groups));
+    known_.resize(py::len(groups));
     int32_t first_number = 0;
     for (size_t at = 0, count = py::len(chosen.is_none() ? groups : chosen); at < count; ++at) {
       size_t number_of_group = at;
@@ -329,63 +310,43 @@ class Gatherer {
       settings.push_back(read_settings(group, scalars));
       const py::object members = option(group, params_);
       require(PyList_CheckExact(members.ptr()), kOddGroup);
-      GroupFormat& format = formats_.at(number_of_group);
-      refresh_format(format, group, first_number, py::len(members), describe);
-      shares.push_back({members, indices, &format});
+      KnownGroup& known = known_.at(number_of_group);
+      forget_if_changed(known, group, first_number, py::len(members));
+      shares.push_back({group, members, indices, &known});
       first_number += py::len(members);
       const py::object given = option(group, max_grad_norm_);
-      const double limit = given.is_none() ? 0 : number(given, kBound);
-      require(limit == max_grad_norm.value_or(limit), kOddGroup);
+      const double limit = given.is_none() ? 0 : number(given);
+      require(limit >= 0 && limit == max_grad_norm.value_or(limit), kOddGroup);
       max_grad_norm = limit;
     }
 
     PackFinder packs(inspector_, all_packs);
-    SharingCheck sharing;
-    std::vector<Member> members = list_members(shares, states, gradients);
+    std::vector<Entry> entries = list_entries(shares, states, with_grads);
+    require(!entries.empty(), "no parameter has a gradient");
     std::vector<PackedRow> layout;
-    layout.reserve(members.size());
+    layout.reserve(entries.size());
     std::optional<DLDevice> device;
-    bool any_grad = false;
-    for (size_t first = 0; first < members.size(); first += kMembersAtOnce) {
+    for (size_t first = 0; first < entries.size(); first += kEntriesAtOnce) {
       const auto some =
-          std::span(members).subspan(first, std::min(kMembersAtOnce, members.size() - first));
+          std::span(entries).subspan(first, std::min(kEntriesAtOnce, entries.size() - first));
+      look_at_params(some, shares, describe);
       find_arrays(some);
-      for (const Member& member : some) {
-        const bool stepped = member.stepped;
-        const std::optional<Seen> seen = stepped ? member.seen : inspector_.try_look(member.param);
-        if (!seen || !is_floating(seen->type())) continue;
-        require(seen->device == device.value_or(seen->device), "parameters are on several devices");
-        require(seen->device.device_type == kDLCPU || seen->device.device_type == kDLCUDA,
-                "the device has no native kernels");
-        device = seen->device;
-        PackedRow row{.number = member.number};
-        if (stepped) {
-          require(member.grad.is_none() || inspector_.is_plain(member.grad), kOddTensor);
-          any_grad = true;
-          row.group = member.share;
-          place_state(row, *seen, member, packs);
-          if (shares.size() > 1) sharing.add(*seen, member.share);
-        }
-        params.append(member.param);
-        grads.append(member.grad);
-        layout.push_back(row);
+      for (const Entry& entry : some) {
+        const Seen& seen = *entry.seen;
+        require(seen.device == device.value_or(seen.device), "parameters are on several devices");
+        device = seen.device;
+        const int32_t number = shares[entry.share].known->first_number + entry.index;
+        place_state(layout.emplace_back(PackedRow{entry.share, number}), entry, packs);
+        params.append(entry.param);
+        if (with_grads) grads.append(entry.grad);
       }
     }
-    require(any_grad, "no parameter has a gradient");
-    for (const py::handle scalar : scalars) {
-      const Seen seen = inspector_.look(scalar);
-      const DLDevice where = seen.device;
-      if (shares.size() > 1) sharing.add(seen, -1);  // as for a learning rate that is learned
-      require(where == *device || where.device_type == kDLCPU,
-              "a hyperparameter is on another device");
-    }
-    sharing.require_groups_apart();
     return py::make_tuple(params, grads, packs.needed, as_bytes(layout), as_bytes(settings),
                           scalars);
   }
 
   PackedSettings read_settings(py::handle group, py::list& scalars) const {
-    PackedSettings settings{.maximize = number(option(group, maximize_), kSwitch)};
+    PackedSettings settings{.maximize = number(option(group, maximize_))};
     for (size_t i = 0; i < keys_.size(); ++i) {
       py::object value = option(group, keys_[i].name);
       if (keys_[i].position >= 0) {
@@ -395,111 +356,72 @@ class Gatherer {
             PySequence_Fast_GET_ITEM(value.ptr(), keys_[i].position));
       }
       if (declared_.inputs[i].kind == Input::kScalar && inspector_.is_plain(value)) {
-        const Seen seen = inspector_.look(value);
-        require(seen.numel() == 1 && is_floating(seen.type()) && !is_16_bit(seen.type()),
-                kOddGroup);
         scalars.append(value);
         settings.inputs[i] = NAN;
       } else {
-        settings.inputs[i] = number(value, declared_.inputs[i].range);
+        settings.inputs[i] = number(value);
       }
     }
     return settings;
   }
 
   // Python describes only values that cannot change in place, so their identities tell.
-  void refresh_format(GroupFormat& known, py::handle group, int32_t first_number, size_t count,
-                      py::handle describe) {
+  void forget_if_changed(KnownGroup& known, py::handle group, int32_t first_number, size_t count) {
     const auto is_same = [&](py::handle key, py::handle value) {
       return entry_of(group, key).is(value);
     };
-    if (known.first_number == first_number && known.streams.size() == count &&
+    if (known.first_number == first_number && known.params.size() == count &&
         std::ranges::equal(format_options_, known.options, is_same)) {
       return;
     }
-    GroupFormat fresh{.first_number = first_number};
-    for (const py::handle key : format_options_) fresh.options.push_back(entry_of(group, key));
-    const py::object described = describe(group, first_number);
-    require(!described.is_none(), "the native kernels do not know a group's precision options");
-    for (size_t i = 0; i < std::size(kFloats); ++i) {
-      fresh.keys[i] = StateKeys(described.attr("keys")[name_of(kFloats[i])]);
-      require(std::ssize(fresh.keys[i].states) == declared_.state_count() &&
-                  fresh.keys[i].scales.size() <= fresh.keys[i].states.size(),
-              kOddState);
-    }
-    fresh.stochastic = described.attr("stochastic").cast<bool>();
-    fresh.streams = described.attr("streams").cast<std::vector<int32_t>>();
-    known = std::move(fresh);
+    known = {.first_number = first_number, .params = std::vector<Known>(count)};
+    for (const py::handle key : format_options_) known.options.push_back(entry_of(group, key));
   }
 
-  void place_state(PackedRow& row, const Seen& param, const Member& member,
-                   PackFinder& packs) const {
-    // With a `length` it is a vector, and otherwise like the parameter.
-    const auto place = [&](py::handle tensor, int64_t length = -1) {
-      if (!tensor || tensor.is_none()) throw LacksState{};
-      const Seen array = inspector_.look(tensor);
+  // This is Format.find. Whatever is missing or outdated, Python makes or converts.
+  void place_state(PackedRow& row, const Entry& entry, PackFinder& packs) const {
+    const StoredAs& format = *entry.known->format;
+    const Seen& param = *entry.seen;
+    for (size_t i = 0; i < format.arrays.size(); ++i) {
+      const auto& [key, dtype, block] = format.arrays[i];
+      if (!entry.arrays[i] || entry.arrays[i].is_none()) throw LacksState{};
+      const Seen array = inspector_.look(entry.arrays[i]);
+      if (array.type() != dtype) throw LacksState{};
       require(array.device == param.device, "a state is on another device than its parameter");
-      require(length < 0 ? array.is_laid_out_like(param)
+      const int64_t length = block == 0 ? 1 : (param.numel() + block - 1) / block;
+      require(block == 1 ? array.is_laid_out_like(param)
                          : array.numel() == length && array.is_contiguous(),
               kOddState);
-      return packs.place(tensor, array);
-    };
-    const StateKeys& keys = *member.keys;
-    row.step = place(member.step, 1);
-    for (size_t i = 0; i < keys.states.size(); ++i) {
-      row.states[i] = place(member.arrays[i]);
-      const auto dtype = static_cast<DType>(row.states[i].dtype);
-      if (keys.converted_to != DType::kNone && is_floating(dtype) && dtype != keys.converted_to) {
-        throw LacksState{};
+      row.arrays[i] = packs.place(entry.arrays[i], array);
+    }
+    if (static_cast<size_t>(PyDict_GET_SIZE(entry.state.ptr())) != format.arrays.size()) {
+      for (const py::handle key : format.outdated_keys) {
+        if (PyDict_GetItem(entry.state.ptr(), key.ptr())) throw LacksState{};
       }
     }
-    for (size_t i = 0; i < keys.scales.size(); ++i) {
-      row.scales[i] = place(member.scales[i], code_blocks(param.numel()));
-    }
-    if (keys.low_bits) row.master = place(member.low_bits);
-    // The user may have assigned a state in another encoding, which Python then converts.
-    if (static_cast<size_t>(PyDict_GET_SIZE(member.state.ptr())) != keys.size()) {
-      for (const py::handle key : keys.outdated) {
-        if (PyDict_GetItem(member.state.ptr(), key.ptr())) throw LacksState{};
-      }
-    }
-    row.stochastic = member.format->stochastic;
-    row.rounding_stream = member.format->streams.at(member.index);
+    row.codecs = format.codecs;
+    row.rounding_key = entry.known->rounding_key;
   }
 
   const Declaration& declared_;
   const std::vector<py::object> format_options_;
   const StrictInspector inspector_;
-  std::vector<Key> keys_;
-  std::vector<GroupFormat> formats_;
-  const py::str grad_ = interned("grad"), params_ = interned("params"), step_ = interned("step"),
+  std::vector<GroupKey> keys_;
+  std::vector<KnownGroup> known_;
+  const py::str grad_ = interned("grad"), params_ = interned("params"),
                 maximize_ = interned("maximize"), max_grad_norm_ = interned("max_grad_norm");
 };
-
-// A class whose `value` is `self.compute()`. Dynamo would trace a property, but it takes an
-// attribute of a C type for plain data, which it reads anew in each call.
-py::object computed_type() {
-  static PyGetSetDef attributes[] = {
-      {"value",
-       [](PyObject* self, void*) { return PyObject_CallMethod(self, "compute", nullptr); }},
-      {}};
-  static PyType_Slot slots[] = {{Py_tp_getset, attributes}, {}};
-  static PyType_Spec spec{"torchops_ds._C.Computed", sizeof(PyObject), 0,
-                          Py_TPFLAGS_DEFAULT | Py_TPFLAGS_BASETYPE, slots};
-  return py::reinterpret_steal<py::object>(PyType_FromSpec(&spec));
-}
 
 }  // namespace
 
 void bind_gather(py::module_& module) {
-  py::enum_<Gradients>(module, "Gradients")
-      .value("NEEDED", Gradients::kNeeded)
-      .value("MAY_LACK", Gradients::kMayLack)
-      .value("IGNORED", Gradients::kIgnored);
+  py::class_<StoredAs, std::shared_ptr<StoredAs>>(module, "StoredAs")
+      .def(py::init<std::vector<std::string>, bool,
+                    std::vector<std::tuple<py::object, py::object, int64_t>>,
+                    std::vector<py::object>>());
   py::class_<Gatherer>(module, "Gatherer")
-      .def(py::init<int, std::vector<py::object>>())
+      .def(py::init<std::string, std::vector<py::object>>())
       .def("gather", &Gatherer::gather);
-  module.attr("Computed") = computed_type();
 }
 
 }  // namespace torchops

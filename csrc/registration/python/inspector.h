@@ -40,13 +40,6 @@ struct Seen : DLTensor {
     return count;
   }
 
-  // One past its last byte.
-  uintptr_t end() const {
-    int64_t last = 0;
-    for (int d = 0; d < ndim; ++d) last += (shape[d] - 1) * strides[d];
-    return address() + (last + 1) * size_of(type());
-  }
-
   bool is_laid_out_like(const Seen& other) const {
     if (ndim != other.ndim) return false;
     for (int d = 0; d < ndim; ++d) {

@@ -65,8 +65,10 @@ void submit_lists(uintptr_t address, int64_t slot, double step, const Numbers& l
 }
 
 // Its caller has checked the ranges.
-StepInputs step_inputs(int rule, const Numbers& values, bool maximize, double grad_scale,
-                       double found_inf, double grad_norm, double max_grad_norm) {
+StepInputs step_inputs(const std::string& name, const Numbers& values, bool maximize,
+                       double grad_scale, double found_inf, double grad_norm,
+                       double max_grad_norm) {
+  const int rule = rule_named(name);
   StepInputs inputs{.rule = rule,
                     .grad_scale = {grad_scale},
                     .found_inf = {found_inf},
@@ -75,31 +77,6 @@ StepInputs step_inputs(int rule, const Numbers& values, bool maximize, double gr
                     .maximize = maximize};
   for (int i = 0; i < declaration(rule).input_count(); ++i) inputs.inputs[i] = {values.at(i)};
   return inputs;
-}
-
-using Named = std::optional<std::pair<std::string, Described>>;
-
-// `operands` are the weight, the gradient and the states.
-Member member(int64_t index, std::vector<Named> operands, const Named& copy, bool has_master,
-              bool stochastic, uint64_t rounding_key, uintptr_t step, uintptr_t wanted,
-              const std::vector<uintptr_t>& scales) {
-  Member made{operands.at(kWeight).value().second.sizes,
-              {},
-              has_master,
-              stochastic,
-              rounding_key,
-              step,
-              wanted,
-              scales};
-  operands.resize(kCopy);
-  operands.push_back(copy);
-  for (int role = 0; role < kRoleCount; ++role) {
-    if (!operands[role]) continue;
-    const auto& [name, tensor] = *operands[role];
-    made.operands[role] = {name, index, tensor.address, tensor.operand().view.dtype,
-                           tensor.strides};
-  }
-  return made;
 }
 
 struct JoinWithoutGil {
@@ -119,7 +96,14 @@ void bind_worker_side(py::module_& module) {
   module.def(
       "zenflow_serve",
       [](const char* op, uintptr_t address, PinnedThreads& threads,
-         const std::array<Groups, 2>& slots, const FixedInputs& fixed) {
+         const std::array<std::vector<std::pair<const DescribedCall*, uintptr_t>>, 2>& given,
+         const FixedInputs& fixed) {
+        std::array<Groups, 2> slots;
+        for (const int slot : {0, 1}) {
+          for (const auto& [call, wanted] : given[slot]) {
+            slots[slot].push_back({&call->checked->call, reinterpret_cast<const uint8_t*>(wanted)});
+          }
+        }
         Control control(op, address);
         serve(control, threads, slots, fixed, raise_pending_signal);
       },
@@ -161,10 +145,6 @@ void bind_trainer_side(py::module_& module) {
 
 void bind_zenflow(py::module_& module) {
   module.def("anonymous_file", &anonymous_file);
-  py::class_<Member>(module, "ZenFlowMember")
-      .def(py::init(&member), "index"_a, "operands"_a, "copy"_a, "has_master"_a = false,
-           "stochastic"_a = false, "rounding_key"_a = 0, "step"_a = 0, "wanted"_a = 0,
-           "scales"_a = std::vector<uintptr_t>());
   bind_worker_side(module);
   bind_trainer_side(module);
 }

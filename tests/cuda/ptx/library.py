@@ -8,7 +8,7 @@ import os
 import numpy as np
 
 from torchops_ds import _C
-from torchops_ds._declarations import COMPUTING_OPS, PACKED_OPS
+from torchops_ds._declarations import COMPUTING_OPS, PACKED_OP
 
 from . import assembler, build
 
@@ -79,7 +79,7 @@ def load(ptx):
 def serve_the_cpu():
     load(built_ptx())
     raiser = ctypes.c_void_p(_C.error_raiser())
-    for op in COMPUTING_OPS + PACKED_OPS:
+    for op in [*COMPUTING_OPS, PACKED_OP]:
         assert library.torchops_register_cuda_kernel(op.encode(), raiser) is None
 
 

@@ -5,30 +5,31 @@ matrix is then scaled back to the norm that it had, so a learning rate means wha
 """
 
 import math
-from typing import Any
 
 import torch
 
 from ... import _shards
 from ..._checks import is_number, refuse
-from ..._state.buffers import Buffer
-from ...portable.operands import Settings
-from ..batch import Batch
-from ..kernels import Step
+from ..._state.specs import StateSpec
+from ...portable.scalars import Scalars
+from ..bucket import Bucket
+from ..step import Step
 from .iteration import Iteration
 
 _EPS = 1e-10
 
 VARIANCES = {
-    "flattened": Buffer("row_variance", shape=lambda s: (*s[:1], *[1] * (len(s) - 1))),
-    "stacked": Buffer("stacked_row_variance", shape=lambda s: (*s[:-1], 1)),
-    "transposed": Buffer("column_variance", shape=lambda s: (1, *s[1:])),
-    "stacked_transposed": Buffer("stacked_column_variance", shape=lambda s: (*s[:-2], 1, *s[-1:])),
+    "flattened": StateSpec("row_variance", shape=lambda s: (*s[:1], *[1] * (len(s) - 1))),
+    "stacked": StateSpec("stacked_row_variance", shape=lambda s: (*s[:-1], 1)),
+    "transposed": StateSpec("column_variance", shape=lambda s: (1, *s[1:])),
+    "stacked_transposed": StateSpec(
+        "stacked_column_variance", shape=lambda s: (*s[:-2], 1, *s[-1:])
+    ),
 }
-"""For each value of `matrices`, the buffer that has a number for each neuron."""
+"""For each value of `matrices`, the state that has a number for each neuron."""
 
 
-def check_beta(owner: str, beta: Any) -> None:
+def check_beta(owner: str, beta: float | None) -> None:
     if beta is not None and not (is_number(beta) and 0 <= beta < 1):
         refuse(owner, "normuon_beta", "None, or a number from 0 to below 1", repr(beta))
 
@@ -45,15 +46,6 @@ def _square_sums(update: torch.Tensor, dims: list[int]) -> torch.Tensor:
     return torch.linalg.vector_norm(update, dim=dims, keepdim=True).square_()
 
 
-def _place_of_shard(param: torch.Tensor, column_dims: list[int], device: torch.device) -> Any:
-    """The index of this rank's neurons among all."""
-    if not _shards.is_sharded(param):
-        return ...
-    indices = [each.to(device) for each in _shards.indices_of_shard(param)]
-    summed = indices[0].new_zeros([1] * param.dim())
-    return tuple(summed if dim in column_dims else each for dim, each in enumerate(indices))
-
-
 def _factors(variance: torch.Tensor, sums: torch.Tensor, iteration: Iteration) -> torch.Tensor:
     """What each row is multiplied by. Each band and each expert keeps its own norm."""
     dim, factors = iteration.row_dim, (variance.sqrt() + _EPS).reciprocal_()
@@ -64,28 +56,24 @@ def _factors(variance: torch.Tensor, sums: torch.Tensor, iteration: Iteration) -
     return factors
 
 
-def normalize_neurons(step: Step, batches: list[Batch]) -> None:
+def normalize_neurons_(step: Step, buckets: list[Bucket], updates: dict[int, torch.Tensor]) -> None:
     """Every rank advances the whole variances. One all-reduce serves all tensors."""
-    members = []
-    for batch in batches:
-        iteration = Iteration.read("muon", batch.inputs)
-        variances = batch.arrays[batch.rule.buffers[-1].name]
-        for param, update, variance in zip(
-            batch.whole_params, batch.passed, variances, strict=True
-        ):
-            dims = _column_dims(iteration, update.dim())
-            place, sums = (
-                _place_of_shard(param, dims, update.device),
-                update.new_zeros(variance.shape),
-            )
+    measured = []
+    for bucket in buckets:
+        iteration = Iteration.read("muon", bucket.inputs)
+        for member in bucket.members:
+            update, param = updates[member.number], member.param
+            variance = member.state[member.format.list_names.index("statistics")]
+            dims, sums = _column_dims(iteration, update.dim()), update.new_zeros(variance.shape)
+            place = _shards.place_of_shard(param, dims, update.device)
             sums[place] = _square_sums(update, dims)
             columns = max(math.prod(param.size(dim) for dim in dims), 1)
-            members.append((batch, iteration, update, variance, place, columns, sums))
-    if (sharding := batches[0].place.sharding) is not None:
-        sharding.sum_each_over_shards_([sums for *_, sums in members])
-    for batch, iteration, update, variance, place, columns, sums in members:
-        settings = Settings(step.controls, update.device, update.dtype)
-        old, beta = variance.to(update), batch.inputs["normuon_beta"]
-        new = settings.unless_skipped(beta * old + (1 - beta) / columns * sums, old)
+            measured.append((bucket, iteration, update, variance, place, columns, sums))
+    if (sharding := buckets[0].place.sharding) is not None:
+        sharding.sum_each_over_shards_([sums for *_, sums in measured])
+    for bucket, iteration, update, variance, place, columns, sums in measured:
+        scalars = Scalars(step.controls, update.device, update.dtype)
+        old, beta = variance.to(update), bucket.inputs["normuon_beta"]
+        new = scalars.unless_skipped(beta * old + (1 - beta) / columns * sums, old)
         update.mul_(_factors(new, sums, iteration)[place])
         variance.copy_(new)

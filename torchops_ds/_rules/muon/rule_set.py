@@ -6,12 +6,11 @@ from typing import Any
 import torch
 
 from ..._checks import refuse, switch
+from ..._codecs.base import Entries
 from ..._declarations import Input
-from ..._state.buffers import Buffer
-from ..._state.codecs.base import Entries
+from ..._state.specs import StateSpec
 from ..._values import Group
-from ..kernels import rule_of_kernel
-from ..rule import Rule
+from ..rule import Rule, rule_of_kernel
 from ..rule_sets import RuleSet
 from .iteration import Iteration
 from .neurons import check_beta
@@ -49,10 +48,7 @@ ADAMW = _ADAM._replace(inputs=tuple(map(_as_fused_muon_keeps_it, _ADAM.inputs)))
 
 class MuonRules(RuleSet):
     rules = ADAMW, MUON, *NORMUON.values()
-    counts_from_first_buffer = True
-
-    def rule_of_group(self, group: Group) -> None:
-        return None
+    counts_from_first_state = True
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         return rule_of(group) if wants_muon(group) and param.dim() >= 2 else ADAMW
@@ -81,6 +77,6 @@ class MuonRules(RuleSet):
             return theirs
         return {("adam_eps" if key == "eps" else key): value for key, value in theirs.items()}
 
-    def buffers_to_load(self, saved: Entries) -> tuple[Buffer, ...]:
+    def states_to_load(self, saved: Entries) -> tuple[StateSpec, ...]:
         # Not by `use_muon`, which may have changed since a parameter's last step.
-        return (MUON if MUON.buffers[0].all_in(saved) else ADAMW).buffers
+        return (MUON if MUON.states[0].all_in(saved) else ADAMW).states

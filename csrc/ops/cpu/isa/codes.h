@@ -16,7 +16,7 @@ class DecodedBlock {
   // `index` is that of the block's first element.
   template <Roles kRoles, bool kFine>
   TORCHOPS_INLINE void decode(const Span& span, int64_t index) {
-    for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
+    for_each_state<kRoles>(span, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
       const char* codes = span.data[kState0 + state] + index;
       const int scale = span.scales[state][index / kCodeBlock];
       Halves* values = values_[state];
@@ -30,7 +30,7 @@ class DecodedBlock {
 
   template <Roles kRoles, bool kFine>
   TORCHOPS_INLINE void encode(const Span& span, int64_t index) const {
-    for_each_state<kRoles>(span, [&](int state, Codec codec) __attribute__((always_inline)) {
+    for_each_state<kRoles>(span, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
       const Halves* values = values_[state];
       char* codes = span.data[kState0 + state] + index;
       uint8_t& scale = span.scales[state][index / kCodeBlock];
@@ -47,7 +47,8 @@ class DecodedBlock {
   static constexpr int kVectors = kCodeBlock / kHalves;
 
   template <bool kMayBeInfinite>
-  TORCHOPS_INLINE static void decode_block(Codec codec, const char* from, int scale, Halves* to) {
+  TORCHOPS_INLINE static void decode_block(CoarseCodec codec, const char* from, int scale,
+                                           Halves* to) {
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors; ++i, from += kHalves) {
       const Halves codes = codec.is_signed ? load_signed_bytes(from) : load_bytes(from);
@@ -56,7 +57,8 @@ class DecodedBlock {
   }
 
   template <bool kMayBeInfinite>
-  TORCHOPS_INLINE static void encode_block(Codec codec, const Halves* from, int scale, char* to) {
+  TORCHOPS_INLINE static void encode_block(CoarseCodec codec, const Halves* from, int scale,
+                                           char* to) {
 #pragma GCC unroll 8
     for (int i = 0; i < kVectors; i += 2) {
       store_bytes(to + i * kHalves, codec.encode<kMayBeInfinite>(from[i], scale),
@@ -65,17 +67,17 @@ class DecodedBlock {
   }
 
   // Fails if the block has an infinity, or a signed value below its range.
-  TORCHOPS_INLINE static bool encode_ordinary(Codec codec, const Halves* from, uint8_t& scale,
+  TORCHOPS_INLINE static bool encode_ordinary(CoarseCodec codec, const Halves* from, uint8_t& scale,
                                               char* to) {
     Halves values[kVectors], largest{};  // a copy, which no store can change
     UnsignedHalves least = ~UnsignedHalves{};
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors; ++i) {
-      const Halves steps = Codec::steps(values[i] = from[i]);
+      const Halves steps = CoarseCodec::steps(values[i] = from[i]);
       largest = steps > largest ? steps : largest;
-      least = Codec::smaller(least, as<UnsignedHalves>(steps) - 1);  // 0 wraps around
+      least = CoarseCodec::smaller(least, as<UnsignedHalves>(steps) - 1);  // 0 wraps around
     }
-    const int rank = Codec::rank(largest_lane(largest) << 4), found = codec.scale(rank);
+    const int rank = CoarseCodec::rank(largest_lane(largest) << 4), found = codec.scale(rank);
     if (rank > INT16_MAX) return false;
     if (codec.is_signed && any_lane(least < static_cast<uint16_t>(8 * found))) return false;
     scale = found;
@@ -87,20 +89,21 @@ class DecodedBlock {
     Halves largest{};
 #pragma GCC unroll 16
     for (int i = 0; i < kVectors; ++i) {
-      const auto rank = as<Halves>(Codec::rank(as<UnsignedHalves>(values[i])));
+      const auto rank = as<Halves>(CoarseCodec::rank(as<UnsignedHalves>(values[i])));
       largest = rank > largest ? rank : largest;
     }
     return largest_lane(largest);
   }
 
   // Few blocks come to these two, so they stay out of the loop.
-  __attribute__((noinline)) static void decode_with_infinities(Codec codec, const char* from,
+  __attribute__((noinline)) static void decode_with_infinities(CoarseCodec codec, const char* from,
                                                                int scale, Halves* to) {
     decode_block<true>(codec, from, scale, to);
   }
 
-  __attribute__((noinline)) static void encode_any(Codec codec, const Halves* from, uint8_t& scale,
-                                                   RandomStream random, uint32_t index, char* to) {
+  __attribute__((noinline)) static void encode_any(CoarseCodec codec, const Halves* from,
+                                                   uint8_t& scale, RandomBits random,
+                                                   uint32_t index, char* to) {
     const int found = scale = codec.scale(largest_rank(from));
     encode_block<true>(codec, from, found, to);
     if (!codec.is_signed) return;
@@ -109,7 +112,7 @@ class DecodedBlock {
     memcpy(values, from, sizeof values);
     memcpy(codes, to, sizeof codes);
     for (uint32_t i = 0; i < kCodeBlock; ++i) {
-      codes[i] |= Codec::rises(values[i], found, random.draw(index + i));
+      codes[i] |= CoarseCodec::rises(values[i], found, random.draw(index + i));
     }
     memcpy(to, codes, sizeof codes);
   }
@@ -123,7 +126,7 @@ class DecodedBlock {
     memcpy(to, values, sizeof values);
   }
 
-  TORCHOPS_INLINE static void encode_fine(const Halves* from, int scale, RandomStream random,
+  TORCHOPS_INLINE static void encode_fine(const Halves* from, int scale, RandomBits random,
                                           uint32_t index, char* to) {
     uint8_t codes[kCodeBlock];
     uint16_t values[kCodeBlock];
@@ -136,11 +139,15 @@ class DecodedBlock {
 
   template <Roles kRoles, class Work>
   TORCHOPS_INLINE static void for_each_state(const Span& span, const Work& work) {
-#pragma GCC unroll 3
+#pragma GCC unroll 4
     for (int state = 0; state < kMaxStates; ++state) {
       if (!contains(kRoles, Role(kState0 + state))) continue;
-      const bool is_signed = span.format.dtypes[kState0 + state] == DType::kInt8;
-      is_signed ? work(state, Codec{true}) : work(state, Codec{false});
+      const Codec codec = span.format.codecs.states[state];
+      if (codec == Codec::kUnsignedCodes) {
+        work(state, CoarseCodec{false});
+      } else if (codec != Codec::kFloats) {
+        work(state, CoarseCodec{true});
+      }
     }
   }
 

@@ -24,25 +24,32 @@ struct AnyFormat {
   TORCHOPS_INLINE static Format get(const Span& span) { return span.format; }
 };
 
-constexpr Format format_of(DType weight, DType grad, DType state, DType copy = kNone,
-                           bool has_master = false, Stochastic stochastic = Stochastic::kOff) {
-  return {{weight, grad, state, state, state, copy}, has_master, stochastic};
+// A `state` of kInt8 stands for codes of any kind.
+constexpr Format format_of(DType weight, DType grad, DType state, Codec low_bits = Codec::kFloats,
+                           DType copy = kNone) {
+  const Codec codec = state == kInt8 ? Codec::kCodes : Codec::kFloats;
+  return {{weight, grad, state, state, state, state, copy},
+          {low_bits, {codec, codec, codec, codec}}};
+}
+
+constexpr Format stochastic(Format format) {
+  format.codecs.stochastic = Stochastic::kBFloat16;
+  return format;
 }
 
 constexpr Format kAllFloat32 = format_of(kFloat32, kFloat32, kFloat32);
 constexpr Format kAllFloat64 = format_of(kFloat64, kFloat64, kFloat64);
 constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
-constexpr Format kStochastic =
-    format_of(kBFloat16, kBFloat16, kBFloat16, kNone, false, Stochastic::kBFloat16);
-constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, kBFloat16, true);
-constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, kFloat32);
-// Here kInt8 stands for codes of either kind.
-constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, kInt8);
-constexpr Format kStochasticCodes =
-    format_of(kBFloat16, kBFloat16, kInt8, kNone, false, Stochastic::kBFloat16);
+constexpr Format kStochastic = stochastic(kAllBFloat16);
+constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, Codec::kMaster, kBFloat16);
+constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, Codec::kFloats, kFloat32);
+constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, Codec::kExtra8Bits, kInt8);
+constexpr Format kStochasticCodes = stochastic(format_of(kBFloat16, kBFloat16, kInt8));
 constexpr Format kFloat32Codes = format_of(kFloat32, kFloat32, kInt8);
 constexpr Format kWideSums = format_of(kFloat32, kBFloat16, kFloat32);
-constexpr Format kSplitMaster = format_of(kBFloat16, kBFloat16, kFloat32, DType::kInt16);
+constexpr Format kSplitMaster =
+    format_of(kBFloat16, kBFloat16, kFloat32, Codec::kExtra16Bits, DType::kInt16);
+constexpr Format kSplitFloats = format_of(kBFloat16, kFloat32, kFloat32, Codec::kExtra8Bits, kInt8);
 
 template <class Source>
 constexpr bool kStreamsCopy = std::is_same_v<Source, FixedFormat<kCopied>>;
@@ -65,7 +72,7 @@ template <class Rule>
 TORCHOPS_INLINE void prefetch_ahead(const Span& span, const Format& format, int64_t index,
                                     int count) {
   const Roles roles = loaded_roles<Rule>(format) | stored_roles<Rule>(format);
-#pragma GCC unroll 6
+#pragma GCC unroll 7
   for (int role = 0; role < kRoleCount; ++role) {
     if (!contains(roles, Role(role))) continue;
     const int width = size_of(format.dtypes[role]);
@@ -125,8 +132,7 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
   // Local copies, so the compiler knows that no store changes them.
   const Rule rule = shared_rule;
   const Span span = shared_span;
-  constexpr Roles kStates = kRoleSet<kState0, kState1, kState2>;
-  constexpr Roles kDecoded = Rule::kReads & kStates, kEncoded = Rule::kWrites & kStates;
+  constexpr Roles kDecoded = Rule::kReads & kStateRoles, kEncoded = Rule::kWrites & kStateRoles;
   constexpr bool kFine = HasFineCodes<Rule>;
   const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
   const int stride = has_codes ? kCodeBlock : kBlock;
@@ -175,14 +181,13 @@ template <Format kFormat, class Rule>
 bool try_fixed(const Rule& rule, const Span& span, double* sums) {
   constexpr Roles kRoles = loaded_roles<Rule>(kFormat) | stored_roles<Rule>(kFormat);
   const Format& format = span.format;
-  if (span.count % kBlock != 0 || format.has_master != kFormat.has_master ||
+  if (span.count % kBlock != 0 || format.codecs.weight != kFormat.codecs.weight ||
       (loaded_roles<Rule>(format) | stored_roles<Rule>(format)) != kRoles) {
     return false;
   }
-  if (contains(kRoles, kState0) && format.has_codes() != kFormat.has_codes()) return false;
   bool rounds = false;
   for (int role = 0; role < kRoleCount; ++role) {
-    if (format.is_code(Role(role))) continue;
+    if (format.is_code(Role(role)) && kFormat.is_code(Role(role))) continue;
     if (contains(kRoles, Role(role)) && format.dtypes[role] != kFormat.dtypes[role]) return false;
     rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16;
   }
@@ -197,6 +202,10 @@ template <class Rule>
 void run(const Rule& rule, const Span& span, double* sums) {
   if constexpr (std::is_same_v<typename Rule::Real, double>) {
     if (try_fixed<kAllFloat64>(rule, span, sums)) return;
+  } else if constexpr (Converts<Rule>) {
+    constexpr bool kOfWeights = std::is_same_v<Rule, EncodeWeight::Pass<float>> ||
+                                std::is_same_v<Rule, DecodeWeight::Pass<float>>;
+    if (try_fixed<kOfWeights ? kSplitFloats : kFloat32Codes>(rule, span, sums)) return;
   } else if constexpr (std::is_same_v<Rule, RowSquares<float>>) {
     if (try_fixed<kAllFloat32>(rule, span, sums)) return;
     if (try_fixed<kWideSums>(rule, span, sums)) return;
@@ -221,9 +230,9 @@ void run(const Rule& rule, const Span& span, double* sums) {
   loop<Rule, AnyFormat>(rule, span, sums);
 }
 
-template <class... Passes>
-constexpr Kernels make_kernels(std::tuple<Kernel<Passes>...>*) {
-  return {Kernel<Passes>{&run<Passes>}...};
+template <class... All>
+constexpr Kernels make_kernels(std::tuple<Kernel<All>...>*) {
+  return {Kernel<All>{&run<All>}...};
 }
 
 }  // namespace
