@@ -23,6 +23,8 @@ SUITES = [
     "weights_on_host",
     "muon",
     "more_rules",
+    "corners",
+    "models",
     "compile_time",
     "compat",
     "zenflow",

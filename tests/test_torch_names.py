@@ -120,7 +120,7 @@ def test_what_is_known_of_a_traced_function(fresh_compiler, mode):
         frame = compiler.TracedFrame()
         seen.append((frame.identity, frame.has_changed_objects(), frame.wants_cuda_graphs()))
         if len(seen) == 1:
-            frame.restart_if(lambda inputs: [*inputs] == ["L['x']"])
+            frame.restart_if(lambda inputs: [each.shape for each in inputs] == [(2, 3)])
 
     def function(x):
         look()

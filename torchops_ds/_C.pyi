@@ -41,11 +41,14 @@ class StoredAs:
         self,
         codecs: Sequence[str],
         stochastic: bool,
-        arrays: Sequence[tuple[str, Tensor, int]],
+        arrays: Sequence[tuple[str, Tensor, int, Sequence[int] | None]],
         outdated_keys: Sequence[str],
         /,
     ) -> None:
-        """The weight's codec comes first. An array has a key, a tensor of its dtype and a block."""
+        """The weight's codec comes first, and the step count is the first array.
+
+        An array has a key, a tensor of its dtype, a block, and any shape of its own.
+        """
 
 class Gatherer:
     def __init__(self, kernel: str, format_options: Sequence[str], /) -> None: ...
@@ -54,18 +57,21 @@ class Gatherer:
         groups: list[Group],
         state: Mapping[Tensor, Any],
         packs: list[Tensor],
-        describe: Callable[[Group, int, int], tuple[StoredAs, int] | None],
+        describe: Callable[[Group, int, int], tuple[StoredAs, int, int] | str],
+        read_inputs: Callable[[Group], list[Any]] | None,
         chosen: Sequence[tuple[int, int, list[int]]] | None,
         with_grads: bool,
         /,
     ) -> tuple[Any, ...] | str | None:
-        """`_packed_step_`'s params, grads, packs, layout, settings and hyperparameters.
+        """`_packed_step_`'s params, grads, packs, layout, settings and hyperparameters. Then
+        the parameters that are DTensors, and the number of each parameter's sharding.
 
         A string says why that op cannot take the step, and None that some state has yet to be
-        made or converted. `describe(group, index, first_number)` is asked for a parameter's format
-        and rounding key whenever one of the group's `format_options` has changed. `chosen` limits
-        the call to some groups, each with its number, that of its first parameter, and some
-        indices, all in rising order.
+        made or converted. `describe(group, index, first_number)` is asked for a parameter's format,
+        rounding key and sharding whenever that or one of the group's `format_options` has changed.
+        `read_inputs` gives the hyperparameters that a group does not keep as the kernel declares.
+        `chosen` limits the call to some groups, each with its number, that of its first parameter,
+        and some indices, all in rising order.
         """
 
 class CountMarks:
@@ -76,6 +82,7 @@ class CountMarks:
         A note has the parameter's id, the count, its value or else NaN, and its version.
         """
 
+def advise_huge_pages(address: int, size: int, /) -> None: ...
 def instruction_set() -> str: ...
 def supported_instruction_sets() -> list[str]: ...
 def use_instruction_set(name: str) -> None: ...

@@ -45,6 +45,8 @@ class Kernel(NamedTuple):
     """Its own op, if it has one beside `fused_step_`."""
     two_passes: bool
     """Whether it first takes sums over each whole tensor."""
+    only_measures: bool
+    """Whether it then stops, and moves no weight."""
     factored: bool
     """Whether it keeps statistics. See Note [Factored rules] in csrc/ops/common/factors.h."""
 

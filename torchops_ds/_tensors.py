@@ -6,6 +6,8 @@ from collections.abc import Iterator
 
 import torch
 
+from . import _C
+
 HOST = torch.device("cpu")
 PLAIN_TYPES = (torch.Tensor, torch.nn.Parameter)
 
@@ -19,6 +21,13 @@ def lasting_tensors() -> Iterator[None]:
 
 def is_trained(param: torch.Tensor) -> bool:
     return param.requires_grad and not torch.nn.parameter.is_lazy(param)
+
+
+def in_huge_pages(empty: torch.Tensor) -> torch.Tensor:
+    """Ask for those before a new tensor is filled. With small pages, the faults take most time."""
+    if type(empty) is torch.Tensor and empty.is_cpu and empty.nbytes >= 4 << 20:
+        _C.advise_huge_pages(empty.data_ptr(), empty.nbytes)
+    return empty
 
 
 def dense_strides(like: torch.Tensor) -> tuple[int, ...]:

@@ -10,14 +10,16 @@ from torchops_ds._declarations import KERNELS
 
 def accesses():
     """For a pattern of each pass's symbol, how many operands it loads and stores."""
-    yield "GradSquares", (4, 0)  # four packs of its one at once
+    yield "GradSquares", (4, 0)  # four vectors of its one at once
     for rule in KERNELS.values():
         name, states = rule.name.title().replace("_", ""), len(rule.states)
         if rule.factored:
             name = f"AdafactorPasses.{{0,6}}{len(name)}{name}ELb.EE"
             yield f"{name}7Measure", (2, 0)
             yield f"{name}6Update", (2 + states, 1 + states)
-        elif rule.measure_op:
+        elif rule.only_measures:
+            yield f"{name}7Measure", (2 + states, 1)
+        elif rule.two_passes:
             yield f"{name}7Measure", (2 + states, states)
             yield f"{name}6Update", (1 + states, 1)
         else:

@@ -238,7 +238,7 @@ def test_one_ctrl_c_between_two_ops_lets_the_step_end(request, kind):
     request.addfinalizer(lambda: signal.signal(signal.SIGINT, before))
 
     def interrupt_once(frame, event, _):
-        if event == "return" and frame.f_code.co_name in ("call_op", "_step_piece", "_run_packed"):
+        if event == "return" and frame.f_code.co_name in ("call_op", "_step_piece", "_is_accepted"):
             sys.setprofile(None)
             signal.raise_signal(signal.SIGINT)
 

@@ -48,6 +48,22 @@ def test_so_is_one_with_tensors_that_are_empty_frozen_or_channels_last(device):
     assert ops_of(optimizer.step) == ["_packed_step_"]
 
 
+def test_so_is_one_with_codes_beside_channels_last(device):
+    def make(layout):
+        weight = torch.linspace(-1, 1, 4 * 70 * 9).view(4, 70, 3, 3).bfloat16().to(device)
+        return FusedAdam([weight.contiguous(memory_format=layout).requires_grad_()], **SEVEN_BYTES)
+
+    ours, twin = make(torch.channels_last), make(torch.contiguous_format)
+    assert type(plan_of(ours)) is PackedCall
+    assert_same_bits(snapshot(train(ours, range(3))), snapshot(train(twin, range(3))))
+
+
+def test_state_on_the_host_is_packed_unless_it_is_in_a_file(tmp_path):
+    assert type(plan_of(FusedAdam(ones("cpu"), cpu_offload=True))) is PackedCall
+    with FusedAdam(ones("cpu"), swap_dir=tmp_path) as optimizer:
+        assert plan_of(optimizer) == "the state is not beside the parameters"
+
+
 def sharing_memory():
     (first,) = ones("cpu")
     return FusedAdam([{"params": [first]}, {"params": [first.detach().requires_grad_()]}])
@@ -56,15 +72,10 @@ def sharing_memory():
 @pytest.mark.parametrize(
     ("make", "reason"),
     [
-        (lambda: FusedAdam(ones("cpu"), cpu_offload=True), "the state is on the host"),
         (lambda: Muon(ones("cpu", size=(4, 4))), "no one kernel serves every parameter"),
         (
             lambda: FusedAdam([{"params": ones("cpu")}, {"params": ones("cpu"), "amsgrad": True}]),
             "the groups have different rules",
-        ),
-        (
-            lambda: FusedAdam([torch.ones(3, 5).t()], state_dtype=torch.int8),
-            "a state is not laid out like its parameter",
         ),
     ],
 )

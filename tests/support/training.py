@@ -100,7 +100,7 @@ def _in_time(kinds):
 
 
 each_optimizer_in_time = _in_time(OPTIMIZERS)
-WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, MomentumAdafactor, ElementwiseAdam)]
+WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, ElementwiseAdam)]
 each_with_a_packed_step = _in_time(WITH_A_PACKED_STEP)
 
 

@@ -11,7 +11,7 @@ from .._codecs import MASTER
 from .._codecs.base import RUN, expect_like
 from .._state.entries import State
 from .._state.specs import LOW_BITS
-from .._tensors import row_major_blocks
+from .._tensors import in_huge_pages, row_major_blocks
 from .._values import Group
 
 
@@ -70,10 +70,12 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
 
 def _widened(param: torch.Tensor, state: State) -> torch.Tensor:
     weight, codec = _shards.local(param.detach()), LOW_BITS.found_in(state)
-    wide = weight.float()
-    for block in row_major_blocks(weight.shape, RUN) if codec else ():
-        low_bits = _shards.local(state[codec.key])[block].to(weight.device)
-        wide[block] = codec.exported(weight[block], low_bits)
+    wide = in_huge_pages(torch.empty_like(weight, dtype=torch.float32))
+    for block in row_major_blocks(weight.shape, RUN):
+        part = weight[block]
+        if codec is not None:
+            part = codec.exported(part, _shards.local(state[codec.key])[block].to(weight.device))
+        wide[block] = part
     return _shards.spread_like(param.detach(), wide)
 
 

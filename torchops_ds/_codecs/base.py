@@ -15,7 +15,7 @@ Reader = Callable[[slice], Tensor]
 """Gives a run of the elements of this rank's shard, in row-major order."""
 Shape = Callable[[torch.Size], Sequence[int]]
 
-RUN = 1 << 16
+RUN = 1 << 19
 """Conversions take so many elements at a time, and so their temporaries do not count."""
 
 
@@ -169,9 +169,19 @@ def blocks_of(run: slice, block: int) -> slice:
 def runs_of(param: Tensor, value: Tensor) -> Reader:
     """Reads a tensor that belongs to `param`, or this rank's part of it."""
     tensor = _shards.part_for(param, value)
-    if tensor.is_contiguous():
-        return lambda run: tensor.view(-1)[run]
-    return lambda run: tensor.take(torch.arange(run.start, run.stop, device=tensor.device))
+    return lambda run: _run_of(tensor, run.start, run.stop)
+
+
+def _run_of(tensor: Tensor, start: int, stop: int) -> Tensor:
+    """Of a strided tensor, it copies only the rows that the run touches."""
+    if tensor.is_contiguous() or tensor.dim() == 1:
+        return tensor.reshape(-1)[start:stop] if tensor.dim() != 1 else tensor[start:stop]
+    length = tensor[0].numel()
+    first, end = start // length, -(-stop // length)
+    if length <= RUN:
+        return tensor[first:end].reshape(-1)[start - first * length : stop - first * length]
+    edges = [(row, start - row * length, stop - row * length) for row in range(first, end)]
+    return torch.cat([_run_of(tensor[row], max(a, 0), min(b, length)) for row, a, b in edges])
 
 
 def expect_like(owner: str, name: str, value: Any, param: Tensor, array: Array) -> None:

@@ -9,11 +9,11 @@ from torch import Tensor
 
 from .. import _shards
 from . import random_bits
-from .base import RUN, Array, Codec, Entries, Reader, runs_of
+from .base import Array, Codec, Entries, Reader, runs_of
 
 # No usual row length divides it, so the random starts of two rows differ.
 _PERIOD = 256 * 257
-assert RUN <= _PERIOD
+_INFINITY = 0x7F80
 
 
 class LowBits(Codec):
@@ -79,14 +79,20 @@ class ExtraBits(LowBits):
     def as_master(self, weight: Tensor, stored: Tensor) -> Tensor:
         """The whole weight, moved by float32's last place where torch would round it elsewhere."""
         whole = self._unless_pruned(weight, stored)
-        return torch.where(whole.bfloat16() == weight, whole, whole.nextafter(weight.float()))
+        # The lowest extra bits are a tie, which torch breaks away from a weight that is odd.
+        is_lowest = ~stored.clamp(max=torch.iinfo(self._dtype).min + 1) & 1
+        whole.view(torch.int32).add_(weight.view(torch.int16) & is_lowest)
+        return whole
 
     def exported(self, weight: Tensor, stored: Tensor) -> Tensor:
         return (self.as_master if self.dropped else self._unless_pruned)(weight, stored)
 
     def _unless_pruned(self, weight: Tensor, stored: Tensor) -> Tensor:
         """Bits beside a weight of 0 are left from before an edit, or stand for less than 1e-40."""
-        return self.whole(weight, stored * (weight != 0))
+        kept = stored * _magnitude(weight).clamp_(max=1).to(self._dtype)
+        whole = torch.empty_like(weight, dtype=torch.float32)
+        torch.ops.deepspeed.decode_state_.default(self.name, [whole], [weight], [kept])
+        return whole
 
     def imported(self, whole: Tensor) -> tuple[Tensor, Tensor]:
         # Only a step's way of breaking ties keeps 16 bits exact.
@@ -103,8 +109,10 @@ class ExtraBits(LowBits):
 
         def values(run: slice) -> Tensor:
             weight = weights(run).cpu() if on_host else weights(run)
-            bits = table_on(weight.device)[(first + run.start) % _PERIOD :][: len(weight)]
-            return bits * (weight.isfinite() & (weight != 0))
+            period = table_on(weight.device)[(first + run.start) % _PERIOD :][:_PERIOD]
+            bits = period.expand(-(-len(weight) // _PERIOD), -1).reshape(-1)[: len(weight)]
+            size = _magnitude(weight)  # comparing floats takes several times as long
+            return bits * size.minimum(_INFINITY - size).clamp_(0, 1).to(torch.int8)
 
         return values
 
@@ -123,6 +131,11 @@ class ExtraBits(LowBits):
         limits = torch.iinfo(self._dtype)
         nearest = rest + (1 << self.dropped) // 2 >> self.dropped
         return nearest.clamp(limits.min, limits.max).to(self._dtype)
+
+
+def _magnitude(weight: Tensor) -> Tensor:
+    """The bits of a bfloat16 without its sign."""
+    return weight.view(torch.int16) & 0x7FFF
 
 
 @functools.cache

@@ -8,7 +8,7 @@ from torch import Tensor
 
 from .. import _shards
 from . import scale_tables
-from .base import Array, Entries, Reader, StateCodec, runs_of
+from .base import Array, Entries, Reader, StateCodec, blocks_of, runs_of
 from .scale_tables import BLOCK, Scales, for_each_element
 
 INFINITY = 0x7F800000
@@ -35,10 +35,24 @@ class ScaledCodes(StateCodec):
         codes, scales = runs_of(param, entries[self.key]), self._scales_in(entries)
 
         def read(run: slice) -> Tensor:
-            found = codes(run).int()
-            return self.decode_each(found, scales.of_elements(run).to(found))
+            found = codes(run).contiguous()
+            if not self.name or scales.form != "blocks":
+                return self.decode_each(found.int(), scales.of_elements(run).to(found.device, torch.int32))
+            values = torch.empty_like(found, dtype=torch.float32)
+            own = scales.table[blocks_of(run, BLOCK)].to(found.device).contiguous()
+            torch.ops.deepspeed.decode_state_.default(self.name, [values], [found], [own])
+            return values
 
         return read
+
+    def write(self, arrays: Sequence[Tensor], run: slice, values: Tensor) -> None:
+        if not self.name:
+            return super().write(arrays, run, values)
+        # A file's codes are on the host, and their scales may not be.
+        codes, scales = arrays[0][run], arrays[1][blocks_of(run, BLOCK)]
+        beside, values = scales.to(codes.device), values.to(codes.device, torch.float32)
+        torch.ops.deepspeed.encode_state_.default(self.name, [values], [codes], [beside])
+        scales.copy_(beside)
 
     def copies(self, entries: Entries, param: Tensor) -> list[Tensor] | None:
         scales = self._scales_in(entries).of_blocks(_shards.local(param).numel())

@@ -22,7 +22,8 @@ def _forms_of(rule: Kernel) -> Iterator[Op]:
     names += ["statistics"] * rule.factored + [each.name for each in rule.inputs]
     names += ["maximize", "grad_scale", "found_inf", "grad_norm", "max_grad_norm"]
     names += ["master_params", "rounding_keys"]
-    for action in ("step", "measure", "finish") if rule.two_passes else ("step",):
+    actions = ["step", "measure", "finish"] if rule.two_passes else ["step"]
+    for action in ["measure"] if rule.only_measures else actions:
         meanings = {name: name for name in names + ["squared_norms"] * (action == "finish")}
         yield Op(f"{rule.name}, {action}".removesuffix(", step"), "", rule, action, meanings)
 

@@ -67,7 +67,8 @@ class Case(Hyperparameters):
         return {field.name for field in fields if getattr(self, field.name) != field.default}
 
     def is_code(self, rule: Kernel, state: str) -> bool:
-        return self.codes and rule.states.index(state) not in self.float_states
+        number = rule.states.index(state)
+        return self.codes and number not in self.float_states and rule.codecs[number] != "floats"
 
     def is_skipped(self) -> bool:
         return bool(self.found_inf or (self.clipping and not math.isfinite(self.clipping[0])))
@@ -120,6 +121,7 @@ def _options() -> dict[str, Case]:
         "usual hyperparameters": Case(lr=1e-3, beta1=0.9, beta2=0.999, eps=1e-8, step=500),
         "max_coeff": Case(max_coeff=0.05),
         "min_coeff": Case(min_coeff=8.0),
+        "warm-up": Case(warmup_steps=7.0, r=0.5, weight_lr_power=1.5),
         "zero gradient and moments": Case(zeros=("grad", "states"), weight_decay=0.0),
         "zero parameter": Case(zeros=("param",)),
         "NaN gradient": Case(nan_gradient=True),
@@ -189,7 +191,12 @@ def _matrices() -> dict[str, Case]:
     """For a factored rule."""
     shapes = [(300, 45), (3, 2100), (2, 3, 40, 33), (5, 4, 3, 3), (1, 1), (600, 2), (0, 3)]
     bare: dict[str, Any] = {"relative_step": False, "scale_parameter": False, "default_eps1": True}
+    # Each way in which a back end sums the squares, and makes the factors ahead or as it goes.
+    shapes += [(700, 3, 3), (30, 90, 1, 1), (3, 700, 7), (20, 31, 63), (2, 8, 4200), (40_000,)]
+    shapes += [(2, 130, 130), (9, 5, 70)]
+    convolutions: dict[str, Any] = dict.fromkeys(("param_layout", "grad_layout"), operand.channels_last)
     return {
+        "stacks in channels_last": Case(shapes=[(9, 130, 3, 3), (2, 40, 33, 2)], **convolutions),
         "bands and stacks": Case(shapes=shapes),
         "bands and stacks, in 16 bits": Case(shapes=shapes, dtypes=_BF16, stochastic_rounding=True),
         "bands and stacks, in float64": Case(shapes=shapes, dtypes=_FP64),
@@ -246,7 +253,7 @@ def encoded_cases() -> Iterator[tuple[str, str, Case]]:
             "unaligned weights": {"param_layout": operand.unaligned, "extra_bits": 16},
             "transposed": {"shapes": [(9, 37), (70, 40)], "param_layout": operand.transposed},
             "channels_last": {
-                "shapes": [(4, 3, 4, 5)],
+                "shapes": [(4, 3, 4, 5), (9, 130, 3, 3), (3, 9, 1, 2)],
                 **dict.fromkeys(("param_layout", "grad_layout"), operand.channels_last),
             },
         },

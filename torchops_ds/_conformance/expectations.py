@@ -61,6 +61,9 @@ def expect_step(op: Op, sample: Sample) -> Any:
     assert rule is not None
     if rule.factored:
         return _expect_factored_step(op, sample)
+    if rule.only_measures:
+        total, terms = reference.prodigy_sums(weight, sample.grad(), states, case)
+        return [terms.sum().item(), sample.expect("s", total).abs().sum().item()]
     if op.action != "finish":
         result = getattr(reference, rule.name)(weight, sample.grad(), states, sample.step, case)
         states = [*map(sample.expect, rule.states, result.states)]

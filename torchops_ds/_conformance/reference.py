@@ -11,9 +11,6 @@ from torch import Tensor
 
 States = Sequence[Tensor]
 
-SIGNED_STATES = {"exp_avg", "momentum_buffer"}
-"""The others are never negative."""
-
 
 @dataclass(frozen=True)
 class Hyperparameters:
@@ -38,6 +35,13 @@ class Hyperparameters:
     scale_parameter: bool = True
     relative_step: bool = True
     default_eps1: bool = False
+    beta3: float = 0.96
+    k: float = 2.0
+    lr_max: float = 0.05
+    weight_sum: float = 0.02
+    warmup_steps: float = 0.0
+    r: float = 0.0
+    weight_lr_power: float = 2.0
     ns_coefficients: tuple[float, ...] = (3.4445, -4.775, 2.0315)
     """Three for all steps, or three for each."""
     ns_steps: int = 5
@@ -134,6 +138,29 @@ def adagrad(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameter
     g = g + h.weight_decay * p
     total = states[0] + g**2
     return Result(p - h.lr / (1 + (step - 1) * h.lr_decay) * g / (total.sqrt() + h.eps), [total])
+
+
+def average(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    return Result((1 - h.lr) * p + h.lr * g, [])
+
+
+def prodigy_sums(p: Tensor, g: Tensor, states: States, h: Hyperparameters) -> tuple[Tensor, Tensor]:
+    """The new s, and the terms of the numerator."""
+    s, p0 = states
+    g = g + h.weight_decay * p
+    return h.beta3 * s + h.lr * g, g * (p0 - p)
+
+
+def schedule_free(p: Tensor, g: Tensor, states: States, step: float, h: Hyperparameters) -> Result:
+    """By the paper's three points. The weight is y, and the first state is z - y."""
+    z, v, step = p + states[0], h.beta2 * states[1] + (1 - h.beta2) * g**2, h.k + 1
+    lr = h.lr * min(1, step / h.warmup_steps) if h.warmup_steps else h.lr
+    weight = step**h.r * max(lr, h.lr_max) ** h.weight_lr_power
+    c = weight / (h.weight_sum + weight) if weight else 0
+    beta1_x = p - (1 - h.beta1) * z  # which stays finite at a beta1 of 0
+    z = z - lr * (g / ((v / (1 - h.beta2**step)).sqrt() + h.eps) + h.weight_decay * p)
+    y = (1 - c) * beta1_x + c * h.beta1 * z + (1 - h.beta1) * z
+    return Result(y, [z - y, v])
 
 
 def adafactor_eps1(h: Hyperparameters, dtype: torch.dtype) -> float:

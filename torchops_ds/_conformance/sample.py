@@ -28,9 +28,8 @@ class Sample:
         """`step` is the one being taken."""
         self.case, self.index, self.step, self.device = case, index, step, device
         self.state_names = rule.states if rule else ()
-        self._is_fine = rule is not None and "fine_codes" in rule.codecs
+        self._codecs = dict(zip(rule.states, rule.codecs, strict=True)) if rule else {}
         self._coded = [name for name in self.state_names if rule and case.is_code(rule, name)]
-        self._decode = formats.decode_fine if self._is_fine else formats.decode
         self.dtypes = dtypes = case.dtypes[index % len(case.dtypes)]
         self.operands: dict[str, Operand] = {}
         self._generator = torch.Generator().manual_seed(index)
@@ -42,9 +41,9 @@ class Sample:
         self.put("grad", grad.to(dtypes.grad), case.grad_layout)
         for name in self.state_names:
             values = self._draw("states")
-            values = values if name in reference.SIGNED_STATES else values.abs()
+            values = values if self._is_signed(name) else values.abs()
             if case.spike and name in self._coded:
-                values.view(-1)[:1] = 2.0**17 if name in reference.SIGNED_STATES else 2.0**34
+                values.view(-1)[:1] = 2.0**17 if self._is_signed(name) else 2.0**34
             if name in self._coded:
                 values, scales = self._nearest_codes(name, values)
                 self.put(f"{name} scales", scales)
@@ -85,7 +84,7 @@ class Sample:
 
     def _states(self, stored: Callable[[str], Tensor]) -> list[Tensor]:
         return [
-            self._decode(stored(name), stored(f"{name} scales"))
+            self._decode(name, stored(name), stored(f"{name} scales"))
             if name in self._coded
             else exact(stored(name))
             for name in self.state_names
@@ -113,7 +112,7 @@ class Sample:
         error = slack + arithmetic_error(dtype) * expected.abs().clamp(min=1)
         low, high = (self._round(role, expected + sign * error) for sign in (-1, 1))
         if not operand.before.is_floating_point():
-            expect_codes = self._expect_fine_codes if self._is_fine else self._expect_codes
+            expect_codes = self._expect_fine_codes if self._is_fine(role) else self._expect_codes
             return expect_codes(role, low, high)
         actual = self._result(role)
         if role == "param" and "extra" in self.operands:
@@ -143,8 +142,8 @@ class Sample:
         sizes = torch.zeros_like(low).clamp(low, high), low.abs().maximum(high.abs())
         expect_between(f"the scales of {name}", scales, *map(formats.fine_scales, sizes))
         chance = (self._bits() // 2**16).double() / 2**16
-        limits = (self._decode(formats.encode_fine(x, scales, chance), scales) for x in (low, high))
-        actual = self._decode(self._result(role), scales)
+        limits = (formats.decode_fine(formats.encode_fine(x, scales, chance), scales) for x in (low, high))
+        actual = formats.decode_fine(self._result(role), scales)
         expect_between(name, actual, *limits)
         return actual
 
@@ -162,6 +161,15 @@ class Sample:
         for role, operand in self.operands.items():
             if role not in self._written:
                 operand.expect_unchanged()
+
+    def _is_signed(self, state: str) -> bool:
+        return self._codecs[state] != "unsigned_codes"
+
+    def _is_fine(self, state: str) -> bool:
+        return self._codecs[state] == "fine_codes"
+
+    def _decode(self, state: str, codes: Tensor, scales: Tensor) -> Tensor:
+        return (formats.decode_fine if self._is_fine(state) else formats.decode)(codes, scales)
 
     def _result(self, role: str) -> Tensor:
         self._written.add(role)
@@ -186,8 +194,8 @@ class Sample:
         return list(parts)
 
     def _nearest_codes(self, name: str, values: Tensor) -> tuple[Tensor, Tensor]:
-        if not self._is_fine:
-            dtype = torch.int8 if name in reference.SIGNED_STATES else torch.uint8
+        if not self._is_fine(name):
+            dtype = torch.int8 if self._is_signed(name) else torch.uint8
             return formats.encode(formats.rounded(values, 3, 0.5), dtype)
         scales = formats.fine_scales(values := formats.rounded(values, 7, 0.5))
         return formats.encode_fine(values, scales, 0.5), scales
@@ -211,6 +219,6 @@ class Sample:
             return formats.rounded(values, 7 + case.extra_bits, (bits % 256).double() / 256)
         if stochastic:
             return formats.rounded_to_16_bits(values, dtype, random_bits.dither_for(number, bits))
-        if self._is_fine:
+        if self._is_fine(role):
             return formats.rounded(values, 7, (bits % 2**16).double() / 2**16)
         return formats.rounded(values, 3, (bits % 2**20).double() / 2**20)

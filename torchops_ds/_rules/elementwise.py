@@ -1,5 +1,6 @@
 """Runs a user's `update` on pieces of each tensor, between the codecs of its weight and state."""
 
+import contextlib
 import functools
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -10,17 +11,19 @@ from torch import Tensor
 
 from .._checks import dtype_text, refuse, shape_text
 from .._codecs import random_bits
+from .._library import PORTABLE
 from .._torch.compiler import compile_with_dynamic_rows
 from .._torch.dispatcher import is_traced
 from ..portable.fusion import GPUS
 from ..portable.scalars import Scalars
 from ..portable.values import ROW, Values
 from .bucket import Bucket
+from .decoded import decoded, is_converted
 from .rule import Results
 from .step import Step
 
 # Each eager op makes a temporary, which should stay in a CPU's cache.
-_PIECE_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
+_PIECE_ON_A_CPU, _FUSED_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 20, 1 << 22
 _FUSING_DEVICES = ("cpu", *GPUS)
 
 
@@ -106,30 +109,45 @@ def _update_bucket(update: Update, step: Step, stored: list[bool], bucket: Bucke
     inputs = {each.name: bucket.inputs[each.name] for each in bucket.rule.inputs}
     keywords = keywords_of({**inputs, "lr": scalar(scalars.lr)}, scalar)
     fuses = step.fuses and device.type in _FUSING_DEVICES
-    most = _LARGE_PIECE if fuses or device.type != "cpu" else _PIECE_ON_A_CPU
+    most = _LARGE_PIECE if device.type != "cpu" else _FUSED_ON_A_CPU if fuses else _PIECE_ON_A_CPU
+    # On a GPU, a compiler makes one kernel of the codecs and the rule, which moves fewer bytes.
+    has_fast_ops = step.kinds.of("encode_state_", device.type) != PORTABLE
+    may_convert = has_fast_ops and not traced and (device.type == "cpu" or not fuses)
     for member in bucket.members:
         count = member.step.reshape(())
         taken = random_bits.next_count(count)
         arguments = {"step": scalar(taken), **keywords}
         key = member.rounding_key if step.keys is None else step.keys[member.number]
-        start = random_bits.start_of(key, taken) if member.format.draws else None
+        converts = may_convert and any(map(is_converted, member.format.codecs))
+        draws = [x for x in member.format.codecs if x.draws and not (converts and is_converted(x))]
+        start = random_bits.start_of(key, taken) if draws or member.format.stochastic else None
         if member.weight.dim() == 0:  # the float64 hyperparameters would promote it
             member = member.cut(lambda tensor: tensor.view(1))
         most = max(member.weight.numel(), 1) if traced else most  # a compiler needs no pieces
-        for piece in Values(member, scalars, start).pieces(most, in_rows=fuses):
-            operands = piece.operands
-            if fuses and operands.weight.shape[1:] == (ROW,) and piece.has_a_compiled_shape():
-                position: Any = torch.full((), operands.position, device=device)
-                weight, grad = operands.weight.detach(), operands.grad.detach()
-                operands = operands._replace(weight=weight, grad=grad, position=position)
-                piece = replace(piece, operands=operands, whole=None)
-                _compiled_step()([weight, grad, *operands.state], update, piece, arguments)
-            elif operands.weight.numel():
-                _step_piece(update, piece, arguments)
-            else:
-                continue
+        for run in member.pieces(most) if member.weight.numel() else ():
+            with decoded(run, key) if converts else contextlib.nullcontext(run) as operands:
+                values = Values(operands, scalars, start)
+                (_step_fused if fuses else _step_piece)(update, values, arguments)
             stored[:] = [True]
         member.step.copy_(scalars.unless_skipped(taken, count).view(member.step.shape))
+
+
+def _step_fused(update: Update, run: Values, keywords: Mapping[str, Any]) -> None:
+    """The compiled graph takes contiguous rows. What is left over takes eager ops."""
+    strided = run.operands.weight
+    dense = run.operands._replace(weight=strided.contiguous(), grad=run.operands.grad.contiguous())
+    for piece in replace(run, operands=dense).pieces(strided.numel(), in_rows=True):
+        operands = piece.operands
+        if operands.weight.shape[1:] == (ROW,) and piece.has_a_compiled_shape():
+            position: Any = torch.full((), operands.position, device=strided.device)
+            weight, grad = operands.weight.detach(), operands.grad.detach()
+            operands = operands._replace(weight=weight, grad=grad, position=position)
+            piece = replace(piece, operands=operands, whole=None)
+            _compiled_step()([weight, grad, *operands.state], update, piece, keywords)
+        else:
+            _step_piece(update, piece, keywords)
+    if dense.weight is not strided:
+        strided.copy_(dense.weight)
 
 
 def _step_piece(update: Update, piece: Values, keywords: Mapping[str, Any]) -> None:

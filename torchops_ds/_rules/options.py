@@ -70,8 +70,10 @@ def check_hyperparameters(owner: str, rules: RuleSet, group: Group, ranges: bool
         if declared.position == 0:
             pair = group[declared.key]
             pair = pair if type(pair) is tuple else plain(pair)
-            if not isinstance(pair, tuple | list) or len(pair) != 2:
-                refuse(owner, declared.key, "two numbers", repr(pair))
+            length = 1 + max(x.position or 0 for x in rules.inputs if x.key == declared.key)
+            if not isinstance(pair, tuple | list) or len(pair) != length:
+                expected = "two numbers" if length == 2 else f"{length} numbers"
+                refuse(owner, declared.key, expected, repr(pair))
         if declared.kind in ("scalar", "number"):
             value = declared.read(group)
             check_number(owner, declared.label, value, declared.valid if ranges else ANY)

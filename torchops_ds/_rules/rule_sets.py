@@ -33,11 +33,14 @@ class RuleSet:
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         return self.rules[0]
 
+    def rule_of_group(self, group: Group) -> Rule:
+        """That of a parameter whose shape does not matter."""
+        return self.rule_for(group, _ANY_PARAM)
+
     def kernel_for(self, group: Group) -> Kernel | None:
         """The one that takes the whole step of each parameter of the group, if there is one."""
-        rule = self.rule_for(group, _ANY_PARAM)
-        has_stages = rule.update is not None or rule.kernel.factored or self.has_matrices
-        return None if has_stages else rule.kernel
+        rule = self.rule_of_group(group)
+        return None if rule.update is not None or self.has_matrices else rule.kernel
 
     def states_for(self, group: Group, param: torch.Tensor) -> list[StateSpec]:
         """Those of all rules. Where two have one name, it is that of the parameter's own rule."""

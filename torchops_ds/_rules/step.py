@@ -115,14 +115,18 @@ class Step(NamedTuple):
     def _call_on_floats(self, half: Half | None, bucket: Bucket, member: Operands) -> Tensor | None:
         """For a codec that the kernels do not know: decode, step and encode."""
         member, old = member.in_element_order(), member.format
-        start = random_bits.start_of(member.rounding_key, random_bits.next_count(member.step))
+        key = member.rounding_key if self.keys is None else self.keys[member.number]
+        start = random_bits.start_of(key, random_bits.next_count(member.step))
         values = Values(member, Scalars(self.controls, member.weight.device, torch.float32), start)
         statistics, floats = values.statistics(), [each.contiguous() for each in values.states()]
         codecs = [Floats(name, torch.float32) for name in bucket.rule.kernel.states]
         format = Format([*old.states[: len(statistics)], *codecs], old.low_bits, old.stochastic)
         state = [*statistics, *floats, *(member.state[-1:] if old.low_bits else [])]
         decoded = member._replace(format=format, state=state)
-        result = self._call_kernel(half, bucket._replace(members=[decoded]))
+        # The kernel sees floats, and so cannot tell that a variance may be rounded to 0.
+        eps = {name: values.safe_eps(x) for name, x in bucket.inputs.items() if name == "eps"}
+        inputs = {**bucket.inputs, **eps}
+        result = self._call_kernel(half, bucket._replace(members=[decoded], inputs=inputs))
         values.store_states(*floats)
         return result
 

@@ -8,10 +8,10 @@ import torch
 
 from .. import _shards
 from .._codecs import Array, Codec
-from .._codecs.base import Entries, Reader, runs
+from .._codecs.base import RUN, Entries, Reader, runs
 from .._operands import Format
 from .._stores.memory import Need, Store
-from .._tensors import HOST
+from .._tensors import HOST, row_major_blocks
 from .._values import Group
 from .on_host import HostState
 from .specs import LOW_BITS, StateSpec, format_of
@@ -113,11 +113,15 @@ class NewArrays:
 
 def _fill(codec: Codec, arrays: list[torch.Tensor], numel: int, values: Reader) -> None:
     main, *small = arrays
-    flat = main.view(-1) if main.is_contiguous() else main.new_empty(main.numel())
-    for run in runs(numel):
-        codec.write([flat, *small], run, values(run))
-    if not main.is_contiguous():
-        main.copy_(flat.view(main.shape))
+    if main.is_contiguous():
+        for run in runs(numel):
+            codec.write([main.view(-1), *small], run, values(run))
+        return
+    start = 0  # a strided array has no blocks
+    for part in (main[index] for index in row_major_blocks(main.shape, RUN)):
+        flat = part.new_empty(count := part.numel())
+        codec.write([flat], slice(0, count), values(slice(start, start := start + count)))
+        part.copy_(flat.view(part.shape))
 
 
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:

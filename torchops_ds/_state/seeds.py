@@ -34,7 +34,7 @@ Seed = int | str | None
 _SEQUENCES = 2**31
 _EACH, _DIGITS = "each:", 8
 _ONE_FOR_EACH = re.compile(_EACH + "([0-7][0-9a-f]{7})+")
-_RUN_ON_A_CPU, _RUN_ELSEWHERE = 1 << 16, 1 << 21
+_RUN_ON_A_CPU, _RUN_ELSEWHERE = 1 << 19, 1 << 21
 
 
 def check(owner: str, seed: Any) -> None:
@@ -166,11 +166,11 @@ def _digest(param: torch.Tensor, on_host: bool) -> int:
     if not _has_values(weight) or (not param.requires_grad and param.grad is None):
         return 0
     device = torch.device("cpu") if on_host else weight.device
-    total = torch.zeros((), dtype=torch.int64, device=device)
+    total = torch.zeros((), dtype=torch.int32, device=device)  # it wraps around, which does no harm
     run = _RUN_ON_A_CPU if device.type == "cpu" else _RUN_ELSEWHERE
     for block in row_major_blocks(weight.shape, run):
-        words = weight.detach()[block].to(device).contiguous().view(-1).view(torch.int16).long()
-        total += words.mul_(words).sum()
+        words = weight.detach()[block].to(device).contiguous().view(-1).view(torch.int16).int()
+        total += words.mul_(words).sum(dtype=torch.int32)
     return int(total) % _SEQUENCES
 
 

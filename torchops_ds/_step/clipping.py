@@ -17,25 +17,35 @@ _NORM = Range("a number >= 0, inf or NaN", 0, math.inf, takes_nan=True)
 
 
 def global_grad_norm(buckets: Sequence[Bucket], grad_scale: torch.Tensor | None) -> torch.Tensor:
+    places = [
+        (here[0].place.sharding, [each.grad for bucket in here for each in bucket.members])
+        for here in alike(buckets, by_rule=False)
+    ]
+    return norm_over_places(places, grad_scale, are_on_one_device=False)
+
+
+def norm_over_places(
+    places: Sequence[tuple[_shards.Sharding | None, list[torch.Tensor]]],
+    grad_scale: torch.Tensor | None,
+    are_on_one_device: bool = True,
+) -> torch.Tensor:
     """The norm of the unscaled gradients. One op and one sum over ranks for each place."""
     norms = []
-    for here in alike(buckets, by_rule=False):
-        place, grads = here[0].place, [each.grad for bucket in here for each in bucket.members]
+    for sharding, grads in places:
         # Offloaded gradients are on the host, and one that the user has assigned may not be.
-        shares = (
-            [grad for grad in grads if grad.is_cpu],
-            [grad for grad in grads if not grad.is_cpu],
-        )
-        norm = _joined([norm_of(share, grad_scale) for share in shares if share])
-        if place.sharding is not None:
-            norm = place.sharding.sum_over_shards(norm.square()).sqrt()
+        shares = [grads]
+        if not are_on_one_device:
+            shares = [[x for x in grads if x.is_cpu], [x for x in grads if not x.is_cpu]]
+        norm = _joined([_norm_of(share, grad_scale) for share in shares if share])
+        if sharding is not None:
+            norm = sharding.sum_over_shards(norm.square()).sqrt()
         norms.append(norm)
     if not norms:
         return torch.zeros((), dtype=torch.float32, device="cpu")
     return _joined(norms)
 
 
-def norm_of(grads: list[torch.Tensor], grad_scale: torch.Tensor | None) -> torch.Tensor:
+def _norm_of(grads: list[torch.Tensor], grad_scale: torch.Tensor | None) -> torch.Tensor:
     scale = None if grad_scale is None else as_scalar(grad_scale, grads[0].device)
     return torch.ops.deepspeed.grad_norm.default(grads, grad_scale=scale)
 

@@ -55,14 +55,14 @@ class Executor:
     ) -> None:
         """`of_params` gets the rule's reports."""
         if isinstance(plan, PackedCall):
-            if plan.run(controls, of_params):
-                return
+            with self._threads_for(plan.dtensors[0] if plan.dtensors else plan.params[0]):
+                if plan.run(controls, of_params):
+                    return
             # The buckets either say what is wrong, or can take what one call cannot.
             self.check(plan := self._buckets(plan.some), controls)
         if plan:
             self.context.counts.may_have_advanced = True
-            is_the_hosts = _shards.are_on_the_host(plan[0].members[0].param)
-            threads = host_threads() if is_the_hosts else contextlib.nullcontext()
+            threads = self._threads_for(plan[0].members[0].param)
             # Between two ops, Ctrl-C would leave the step half done.
             with deferred_interrupt(), threads, self.context.store.stepping():
                 self._run_buckets(plan, controls, of_params, fuses)
@@ -76,6 +76,10 @@ class Executor:
             name = f"{self.context.name}: param_groups[{bucket.group_number}]"
             with refusing_as(name), below_inplace_or_view():
                 step.check(bucket, bucket.inputs["lr"], with_grads)
+
+    def _threads_for(self, param: Tensor) -> contextlib.AbstractContextManager[None]:
+        is_the_hosts = self.context.store.offloads or _shards.are_on_the_host(param)
+        return host_threads() if is_the_hosts else contextlib.nullcontext()
 
     def _buckets(
         self, some: Some, with_grads: bool = True, given: Tensors | None = None
@@ -118,7 +122,7 @@ def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: No
         return scaling
     else:
         if isinstance(plan, PackedCall):
-            norm = clipping.norm_of(plan.grads, scale)
+            norm = clipping.norm_over_places(plan.places, scale)
         else:
             norm = clipping.global_grad_norm(plan, scale)
         norm = norm if context.norm_group is None else context.norm_group.combine(norm)

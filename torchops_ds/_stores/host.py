@@ -21,6 +21,9 @@ class HostStore(StagedStore):
     def make(self, needs: Sequence[Need]) -> list[torch.Tensor]:
         return super().make([need.on_host() for need in needs])
 
+    def lies_beside(self, param: torch.Tensor) -> bool:
+        return param.is_cpu
+
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         return array.is_cpu
 

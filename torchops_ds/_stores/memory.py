@@ -17,7 +17,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._tensors import PLAIN_TYPES, dense_strides
+from .._tensors import PLAIN_TYPES, dense_strides, in_huge_pages
 from .._torch.tensors import share_as_part_of
 from .task import Task
 
@@ -88,7 +88,7 @@ class Store:
         made: dict[int, torch.Tensor] = {}
         for device, members in self._shares(needs):
             size = sum(self._room(needs[index].nbytes) for index in members)
-            buffer = self._versioned(torch.empty(size, dtype=torch.uint8, device=device))
+            buffer = self._versioned(in_huge_pages(torch.empty(size, dtype=torch.uint8, device=device)))
             pack = Pack(storage := buffer.untyped_storage())
             if buffer.is_cuda:
                 weakref.finalize(storage, _await_other_streams, device).atexit = False
@@ -118,6 +118,10 @@ class Store:
             return None
         place = self.place_of_storage(tensor)
         return place if place and tensor.data_ptr() == place.pack.address + place.offset else None
+
+    def lies_beside(self, param: torch.Tensor) -> bool:
+        """Whether an op can have this parameter and its arrays, all where they are."""
+        return not self.on_host
 
     def takes(self, array: torch.Tensor, like: torch.Tensor) -> bool:
         """Whether a task can have `array` where it lies, beside a tensor `like` this."""

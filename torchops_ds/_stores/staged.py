@@ -9,7 +9,6 @@ from .._checks import refuse, refuse_after_half_a_step
 from .._tensors import lasting_tensors
 from .memory import Store
 from .task import Task, Work
-from .threads import host_threads
 
 Rows = list[list[torch.Tensor]]
 """For each task, the results of its runs so far."""
@@ -30,8 +29,7 @@ class StagedStore(Store):
     def stepping(self) -> Iterator[None]:
         """If the block fails once a task has begun, only a checkpoint helps."""
         self.expect_whole()
-        threads = host_threads() if self.offloads else contextlib.nullcontext()
-        with threads, lasting_tensors():  # the buffers outlast the step
+        with lasting_tensors():  # the buffers outlast the step
             yield
             self._failed_mid_step = False
 

@@ -10,7 +10,7 @@ from torch import Tensor
 from .. import _shards
 from .._checks import FLOAT_DTYPES, refuse, refusing_as
 from .._interrupts import deferred_interrupt
-from .._rules import options
+from .._rules import options, unfinished
 from .._rules.bucket import Bucket, Controls
 from .._rules.step import Step
 from .._state import seeds
@@ -119,7 +119,8 @@ class Functional:
             state: from `init`.
             grad_scale, found_inf: as the ops take them, for loss scaling.
             grad_norm: the gradients' norm, if you have it already.
-            **hyperparameters: replace the constructor's for this step. Each number may be a tensor.
+            **hyperparameters: replace the constructor's for this step. The rate, the betas and
+                whatever else the rule's op takes as a tensor may be one.
         """
         owner = f"{self._owner}.step_"
         for name in hyperparameters:
@@ -139,6 +140,7 @@ class Functional:
         step = Step(self._store, controls, self._kinds, state["rounding_keys"])
         if is_traced():
             return run_buckets(step, found, None)
+        unfinished.expect_none(owner, [x.step for each in found for x in each.members])
         with refusing_as(owner):
             for bucket in found:
                 step.check(bucket, bucket.inputs["lr"].clone())
@@ -184,10 +186,10 @@ def functional(cls: type[FusedOptimizer], **keywords: Any) -> Functional:
         **keywords: for its constructor, but none that moves the state or spans ranks.
 
     >>> rule = functional(FusedAdamW, state_dtype=torch.int8, extra_weight_bits=8, weight_decay=0)
-    >>> params = {"weight": torch.ones(2, dtype=torch.bfloat16)}
+    >>> params = {"weight": torch.full((2,), 1.5, dtype=torch.bfloat16)}
     >>> state = rule.init(params)
     >>> rule.step_(params, {"weight": torch.ones(2, dtype=torch.bfloat16)}, state, lr=0.25)
     >>> params["weight"]
-    tensor([0.7500, 0.7500], dtype=torch.bfloat16)
+    tensor([1.2500, 1.2500], dtype=torch.bfloat16)
     """
     return Functional(cls, keywords)

@@ -58,7 +58,8 @@ def _starts(call: Call, runner: Eager, counts: Tensor) -> Sequence[random_bits.S
 def _run_rule(call: Call, s: Scalars, runner: Eager, every: Iterable[Values]) -> Tensor | None:
     rule = call.rule
     assert rule is not None
-    update, given_sums = getattr(rules, rule.name), call.values.get("squared_norms")
+    update: Any = None if rule.only_measures else getattr(rules, rule.name)
+    given_sums = call.values.get("squared_norms")
     if not rule.two_passes:
         for t in every:  # the rollback looks at every element first
             update(t, s) if rule.name == "adam_rollback" else runner.each_piece(update, t)
@@ -67,7 +68,7 @@ def _run_rule(call: Call, s: Scalars, runner: Eager, every: Iterable[Values]) ->
     def sums_of(t: Values) -> Tensor:
         if given_sums is not None:
             return given_sums[t.operands.number]
-        of_pieces = runner.each_piece(getattr(rules, f"{rule.name}_sums"), t)
+        of_pieces = runner.each_piece(getattr(rules, f"{rule.name.removesuffix('_sums')}_sums"), t)
         return functools.reduce(torch.add, of_pieces)
 
     if call.values.get("norms_only"):

@@ -1,6 +1,7 @@
 """The rules of csrc/ops/rules/, on a piece of a tensor, under the names that they declare."""
 
 import math
+from typing import Any
 
 import torch
 
@@ -10,10 +11,12 @@ from .scalars import Scalar, Scalars
 from .values import Values
 
 
-def _correction(s: Scalars, one_minus_beta: Scalar, count: Scalar) -> Scalar:
+def _bias_correction(s: Scalars, one_minus_beta: Scalar, count: Scalar) -> Scalar:
+    return correction(one_minus_beta, count) if s.bias_correction else 1.0
+
+
+def correction(one_minus_beta: Scalar, count: Scalar) -> Scalar:
     """1 - beta**count, in a form that keeps its precision in float32."""
-    if not s.bias_correction:
-        return 1.0
     if isinstance(one_minus_beta, torch.Tensor):
         return -torch.expm1(torch.log1p(-one_minus_beta) * count)
     if isinstance(count, torch.Tensor):
@@ -34,8 +37,8 @@ def _decayed(t: Values, s: Scalars, weight: torch.Tensor) -> torch.Tensor:
 
 
 def _movement(t: Values, s: Scalars, mean: torch.Tensor, variance: torch.Tensor) -> torch.Tensor:
-    step_size = s.lr / _correction(s, s.one_minus_beta1, t.count)
-    root_correction = _correction(s, s.one_minus_beta2, t.count) ** -0.5
+    step_size = s.lr / _bias_correction(s, s.one_minus_beta1, t.count)
+    root_correction = _bias_correction(s, s.one_minus_beta2, t.count) ** -0.5
     return step_size * (mean / (variance.sqrt() * root_correction + t.safe_eps(s.eps)))
 
 
@@ -107,10 +110,10 @@ def lamb(t: Values, s: Scalars, sums: torch.Tensor) -> torch.Tensor:
     weight_norm, direction_norm = sums.sqrt().unbind()
     ratio = (weight_norm / direction_norm).clamp(s.min_coeff, s.max_coeff)
     ratio = torch.where((weight_norm == 0) | (direction_norm == 0), 1.0, ratio)
-    root = _correction(s, s.one_minus_beta2, t.count) ** 0.5
-    correction = root / _correction(s, s.one_minus_beta1, t.count)
+    root = _bias_correction(s, s.one_minus_beta2, t.count) ** 0.5
+    factor = root / _bias_correction(s, s.one_minus_beta1, t.count)
     weight = t.weight()
-    t.store_weight(weight - s.lr * correction * ratio * _lamb_direction(t, s, t.states(), weight))
+    t.store_weight(weight - s.lr * factor * ratio * _lamb_direction(t, s, t.states(), weight))
     return ratio
 
 
@@ -170,3 +173,43 @@ def adafactor(t: Values, s: Scalars, sums: torch.Tensor) -> torch.Tensor:
 
 
 adafactor_momentum, adafactor_momentum_sums = adafactor, adafactor_sums
+
+
+def average(t: Values, s: Scalars) -> None:
+    weight = t.weight()
+    t.store_weight(weight + s.lr * (t.grad() - weight))
+
+
+def prodigy_sums(t: Values, s: Scalars) -> torch.Tensor:
+    """Advance s; return the sums of grad * (p0 - weight) and of |s|."""
+    weight, (total, start) = t.weight(), t.states()
+    grad = _decayed(t, s, weight)
+    t.store_states(s.beta3 * total + s.lr * grad, None)
+    return torch.stack([(grad * (start - weight)).sum(), t.states()[0].abs().sum()])
+
+
+def averaging_weight(s: Scalars) -> tuple[Scalar, Scalar, Scalar]:
+    """Of Schedule-Free's step after `s.k`: its rate, the largest so far, and its weight."""
+    step = s.k + 1
+    lr = s.lr * step / _larger(step, s.warmup_steps)
+    lr_max = _larger(lr, s.lr_max)
+    return lr, lr_max, step**s.r * lr_max**s.weight_lr_power
+
+
+def _larger(a: Any, b: Any) -> Scalar:
+    if isinstance(a, torch.Tensor):
+        return a.clamp(min=b)
+    return b.clamp(min=a) if isinstance(b, torch.Tensor) else max(a, b)
+
+
+def schedule_free(t: Values, s: Scalars) -> None:
+    lr, _, own = averaging_weight(s)
+    share = own / (s.weight_sum + own + (own == 0))
+    weight, grad, (offset, variance) = t.weight(), t.grad(), t.states()
+    variance = s.beta2 * variance + s.one_minus_beta2 * grad * grad
+    root_correction = correction(s.one_minus_beta2, s.k + 1) ** -0.5
+    u = grad / (variance.sqrt() * root_correction + t.safe_eps(s.eps)) + s.weight_decay * weight
+    kept = s.beta1 * (1 - share)
+    pull = share * offset
+    t.store_states(offset - (pull + lr * kept * u), variance)
+    t.store_weight(weight + (pull - lr * (1 - kept) * u))

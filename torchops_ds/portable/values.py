@@ -84,8 +84,11 @@ class Values:
             return eps
         return eps.clamp(min=2.0**-63) if isinstance(eps, Tensor) else max(eps, 2.0**-63)
 
-    def store_states(self, *values: Tensor) -> None:
+    def store_states(self, *values: Tensor | None) -> None:
+        """None leaves a state as it is."""
         for number, ((codec, arrays), value) in enumerate(zip(self._stored(), values, strict=True)):
+            if value is None:
+                continue
             if isinstance(codec, Floats):
                 self._store(arrays[0], value, random_bits.FIRST_STATE + number)
                 continue

@@ -16,7 +16,7 @@ class Backend {
 
   // Runs the rule that `groups` name. Moving the weights adds 1 to every Slot::step. `sums` has
   // two entries for each Slot::number, from kMeasure and for kFinish. `reports` has one, for a rule
-  // with two passes.
+  // with two passes, or is absent.
   virtual void step(const Workload& workload, GroupInputs groups, Passes passes = Passes::kWhole,
                     Array sums = {}, Array reports = {}) = 0;
 

@@ -3,6 +3,8 @@
 
 #include <cstdint>
 
+#include "ops/common/inline.h"
+
 namespace torchops {
 
 enum class Codec : uint8_t {
@@ -16,6 +18,25 @@ enum class Codec : uint8_t {
   kExtra8Bits,
   kExtra16Bits,
 };
+
+TORCHOPS_INLINE constexpr bool is_extra_bits(Codec codec) {
+  return codec == Codec::kExtra8Bits || codec == Codec::kExtra16Bits;
+}
+
+constexpr bool is_low_bits(Codec codec) { return codec == Codec::kMaster || is_extra_bits(codec); }
+
+// A codec for each state, in one number that device code can take for a constant.
+enum class StateCodecs : uint32_t {};
+
+constexpr StateCodecs state_codecs(Codec first, Codec second = Codec::kUnsignedCodes,
+                                   Codec third = Codec::kUnsignedCodes,
+                                   Codec fourth = Codec::kUnsignedCodes) {
+  return StateCodecs(int(first) | int(second) << 8 | int(third) << 16 | int(fourth) << 24);
+}
+
+TORCHOPS_INLINE constexpr Codec codec_in(StateCodecs codecs, int state) {
+  return Codec(uint32_t(codecs) >> 8 * state & 0xff);
+}
 
 inline constexpr const char* kCodecNames[] = {
     "floats", "codes", "unsigned_codes", "fine_codes", "master", "extra_8_bits", "extra_16_bits"};

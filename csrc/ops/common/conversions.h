@@ -13,7 +13,9 @@ struct Copy {
     using Real = T;
     static constexpr Roles kReads = kRoleSet<kFrom>, kWrites = kRoleSet<kTo>;
     static constexpr int kSums = 0;
-    static constexpr bool kConverts = true, kFineCodes = kFine;
+    static constexpr bool kConverts = true;
+    // Signed and unsigned codes share a pass, which asks the format.
+    static constexpr StateCodecs kCodecs = state_codecs(kFine ? Codec::kFineCodes : Codec::kCodes);
 
     TORCHOPS_INLINE Pass(const CallValues&, const TensorFacts&) {}
 

@@ -10,7 +10,7 @@
 namespace torchops {
 
 inline constexpr int kMaxStates = 4;
-inline constexpr int kMaxInputs = 10;
+inline constexpr int kMaxInputs = 12;
 
 // A hyperparameter.
 struct Input {
@@ -44,7 +44,8 @@ constexpr Input flag(const char* name, bool preset, const char* key = nullptr) {
 // What a rule remembers for each element. Any state may be floats.
 struct State {
   const char* name = nullptr;
-  Codec in_8_bits = Codec::kCodes;  // a pass that meets kFineCodes must say so too
+  Codec in_8_bits =
+      Codec::kCodes;  // kFloats if it sums over so many steps that codes would drown it
 };
 
 struct Declaration {
@@ -53,12 +54,18 @@ struct Declaration {
   State states[kMaxStates] = {};
   Input inputs[kMaxInputs] = {};  // the learning rate first, and scalars before the others
   bool two_passes = false;        // the first takes sums over each whole tensor
+  bool only_measures = false;     // it has the first of two passes alone
   bool factored = false;          // see Note [Factored rules]
 
   constexpr int state_count() const {
     int count = 0;
     while (count < kMaxStates && states[count].name) ++count;
     return count;
+  }
+
+  constexpr StateCodecs codecs() const {
+    const auto of = [&](int i) { return states[i].name ? states[i].in_8_bits : Codec::kFloats; };
+    return state_codecs(of(0), of(1), of(2), of(3));
   }
 
   constexpr int input_count() const {

@@ -18,6 +18,7 @@ enum class DType : uint8_t {
   kByte,
   kInt8,
   kInt16,
+  kBool,
   kOther,
 };
 
@@ -30,16 +31,25 @@ TORCHOPS_INLINE constexpr bool is_floating(DType dtype) {
 }
 
 // Of the array beside the weight, or of a state's codes. kNone stands for any floats.
-constexpr DType dtype_of(Codec codec) {
-  constexpr DType kDTypes[] = {DType::kNone,    DType::kInt8, DType::kByte, DType::kInt8,
-                               DType::kFloat32, DType::kInt8, DType::kInt16};
-  return kDTypes[static_cast<int>(codec)];
+TORCHOPS_INLINE constexpr DType dtype_of(Codec codec) {
+  switch (codec) {
+    case Codec::kFloats:
+      return DType::kNone;
+    case Codec::kUnsignedCodes:
+      return DType::kByte;
+    case Codec::kMaster:
+      return DType::kFloat32;
+    case Codec::kExtra16Bits:
+      return DType::kInt16;
+    default:
+      return DType::kInt8;
+  }
 }
 
 constexpr const char* name_of(DType dtype) {
-  constexpr const char* kNames[] = {"none",    "float32", "bfloat16",     "float16",
-                                    "float64", "int32",   "int64",        "uint8",
-                                    "int8",    "int16",   "another dtype"};
+  constexpr const char* kNames[] = {"none",    "float32", "bfloat16", "float16",
+                                    "float64", "int32",   "int64",    "uint8",
+                                    "int8",    "int16",   "bool",     "another dtype"};
   return kNames[static_cast<int>(dtype)];
 }
 
@@ -47,7 +57,7 @@ TORCHOPS_INLINE constexpr int size_of(DType dtype) {
   if (dtype == DType::kFloat32 || dtype == DType::kInt32) return 4;
   if (dtype == DType::kFloat64 || dtype == DType::kInt64) return 8;
   if (is_16_bit(dtype) || dtype == DType::kInt16) return 2;
-  return dtype == DType::kInt8 || dtype == DType::kByte ? 1 : 0;
+  return dtype == DType::kInt8 || dtype == DType::kByte || dtype == DType::kBool ? 1 : 0;
 }
 
 }  // namespace torchops

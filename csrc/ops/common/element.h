@@ -47,7 +47,7 @@ TORCHOPS_INLINE void store_rounded(Memory& memory, V& value) {
     if constexpr (Memory::kMayEncode) {
       using U = decltype(memory.draw());
       if (memory.format().is_code(kRole)) {
-        if constexpr (HasFineCodes<Rule>) {
+        if constexpr (has_fine_codes<Rule>(kRole)) {
           static_assert(Rule::kSums == 0, "the value is not known until its block is");
           memory.store_high(kRole, coarsen(value, memory.draw() & U(0xffffu)));
         } else {

@@ -32,6 +32,7 @@ inline constexpr Range kPositive{"a finite number > 0", std::numeric_limits<doub
                                  kLargest};
 inline constexpr Range kBound{"a number >= 0", 0, kInfinity};
 inline constexpr Range kBeta{"a number in [0, 1)", 0, 1 - 0x1p-53};
+inline constexpr Range kShare{"a number in [0, 1]", 0, 1};
 inline constexpr Range kFinite{"a finite number", -kLargest, kLargest};
 inline constexpr Range kStep{"an integer >= 1", 1, kLargest, true};
 inline constexpr Range kSwitch{"0 or 1", 0, 1, true};

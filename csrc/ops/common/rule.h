@@ -2,10 +2,10 @@
 //
 //   struct Rule {
 //     static constexpr Declaration kDeclaration;
-//     template <class T> struct Update;   // the pass that moves the weight
-//     template <class T> struct Measure;  // if it has two passes: the pass before Update
-//     static double report(const Hyperparameters<Rule>&, const Measured&);  // from Measure for
-//     Update template <class T> struct Statistics;  // if it is factored: see Note [Factored rules]
+//     template <class T> struct Update;      // the pass that moves the weight, if any
+//     template <class T> struct Measure;     // if it has two passes: the pass before Update
+//     template <class T> struct Statistics;  // if it is factored: see Note [Factored rules]
+//     static double report(const Hyperparameters<Rule>&, const Measured&);  // between the passes
 //   };
 //
 // A pass is the arithmetic of one walk over a tensor. T is float, or double for float64 tensors.
@@ -14,7 +14,8 @@
 //     using Real = T;
 //     static constexpr Roles kReads, kWrites;
 //     static constexpr int kSums;              // how many per-tensor sums it feeds
-//     static constexpr bool kFineCodes;        // optional: see Note [Fine codes]
+//     static constexpr StateCodecs kCodecs;    // kDeclaration.codecs(), unless they are Adam's
+//     static constexpr bool kManyRegisters;    // optional: a GPU runs fewer blocks at once
 //     static constexpr bool kFactored;         // optional: it reads Element::factor
 //     Pass(const Hyperparameters<Rule>&, const TensorFacts&);
 //     template <class V> void update(Element<V>&) const;                 // if it writes
@@ -27,13 +28,6 @@
 #include <cmath>
 
 #include "ops/common/declaration.h"
-
-#if defined(__CUDACC__)
-#define TORCHOPS_INLINE __host__ __device__ __forceinline__
-#else
-// Forced, so that no copy compiled for a wider instruction set is left for the linker to share.
-#define TORCHOPS_INLINE inline __attribute__((always_inline))
-#endif
 
 namespace torchops {
 
@@ -112,8 +106,25 @@ concept ReadsFactors = Pass::kFactored;
 template <class Rule>
 concept TwoPasses = Rule::kDeclaration.two_passes;
 
+template <class Rule>
+concept OnlyMeasures = Rule::kDeclaration.only_measures;
+
+// Those that a pass's states have in 8 bits. rules.h holds them to the declaration.
 template <class Pass>
-concept HasFineCodes = Pass::kFineCodes;
+inline constexpr StateCodecs kCodecsOf = state_codecs(Codec::kCodes);
+
+template <class Pass>
+  requires requires { Pass::kCodecs; }
+inline constexpr StateCodecs kCodecsOf<Pass> = Pass::kCodecs;
+
+template <class Pass>
+TORCHOPS_INLINE constexpr bool has_fine_codes(Role role) {
+  return is_state(role) && codec_in(kCodecsOf<Pass>, role - kState0) == Codec::kFineCodes;
+}
+
+template <class Pass>
+concept HasFineCodes = has_fine_codes<Pass>(kState0) || has_fine_codes<Pass>(kState1) ||
+                       has_fine_codes<Pass>(kState2) || has_fine_codes<Pass>(kState3);
 
 // It is one of conversions.h, and no part of a step.
 template <class Pass>

@@ -17,7 +17,10 @@ inline constexpr int kMaxRank = 16;
 // channels_last ones too, are therefore plain arrays and need no Walk. With 8-bit state or a
 // factored rule the order is row-major, so that no block or row depends on a layout.
 struct Walk {
-  int rank;
+  int16_t rank;
+  // The weight and the gradient alone are strided, and alike, and 32 bits hold their offsets.
+  int16_t has_shared_offsets;
+  Roles strided;                          // the others are plain arrays
   int64_t sizes[kMaxRank];                // innermost first
   int64_t strides[kRoleCount][kMaxRank];  // in elements
 
@@ -49,7 +52,7 @@ struct Format {
 
   // Then kWeight is the master, and kCopy is its parameter.
   TORCHOPS_INLINE constexpr bool has_master() const { return codecs.weight == Codec::kMaster; }
-  TORCHOPS_INLINE constexpr bool has_extra_bits() const { return codecs.weight > Codec::kMaster; }
+  TORCHOPS_INLINE constexpr bool has_extra_bits() const { return is_extra_bits(codecs.weight); }
   TORCHOPS_INLINE constexpr Codec codec_of(Role state) const {
     return codecs.states[state - kState0];
   }
@@ -79,6 +82,20 @@ struct Format {
            codecs.weight == Codec::kExtra8Bits;
   }
 };
+
+// With these codecs for its states. One that codes would drown is in bfloat16.
+TORCHOPS_INLINE constexpr Format in_8_bits(Format format, StateCodecs codecs, Roles used) {
+  for (int state = 0; state < kMaxStates; ++state) {
+    const bool is_used = contains(used, Role(kState0 + state));
+    const Codec codec = format.codecs.states[state] =
+        is_used ? codec_in(codecs, state) : Codec::kFloats;
+    format.dtypes[kState0 + state] = !is_used                  ? DType::kNone
+                                     : codec == Codec::kFloats ? DType::kBFloat16
+                                                               : dtype_of(codec);
+    if (is_used && codec == Codec::kFloats) format.codecs.stochastic = Stochastic::kBFloat16;
+  }
+  return format;
+}
 
 // What Slot::rounding_key is.
 enum class Key : uint8_t { kAbsent, kValue, kDeviceAddress };

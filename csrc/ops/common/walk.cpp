@@ -46,8 +46,15 @@ std::optional<Walk> plan_walk(const char* op, const View& lead, const SlotViews&
     }
     ++walk.rank;
   }
-  const auto unit_stride = [&](int role, const View&) { return walk.strides[role][0] == 1; };
-  if (walk.rank == 1 && all_views(unit_stride)) return std::nullopt;
+  for (int64_t d = 0, plain = 1; d < walk.rank; plain *= walk.sizes[d++]) {
+    for (int role = 0; role < kRoleCount; ++role) {
+      if (views[role] && walk.strides[role][d] != plain) walk.strided |= 1u << role;
+    }
+  }
+  if (walk.strided == 0) return std::nullopt;
+  walk.has_shared_offsets = walk.strided == kRoleSet<kWeight, kGrad> &&
+                            std::ranges::equal(walk.strides[kWeight], walk.strides[kGrad]) &&
+                            std::max(lead.numel, views[kGrad]->extent) <= INT32_MAX;
   return walk;
 }
 

@@ -29,6 +29,24 @@ double total(Threads& threads, const Workload& workload, const StepInputs& input
 
 using TensorSums = std::vector<std::array<double, 2>>;
 
+TensorSums sums_of_tensors(const Workload& workload, std::span<const Chunk> chunks) {
+  TensorSums sums(workload.slots.size());
+  for (const Chunk& chunk : chunks) {
+    sums[chunk.slot][0] += chunk.sums[0];
+    sums[chunk.slot][1] += chunk.sums[1];
+  }
+  return sums;
+}
+
+template <class Rule>
+void measure_only(Threads& threads, const Workload& workload, const Pass& pass, Array given_sums) {
+  std::vector<Chunk> chunks;
+  if (!pass.skips()) chunks = cut_into_chunks(workload);
+  for_each_chunk(threads, chunks, Pass::Runner<Rule::template Measure>(pass));
+  const TensorSums sums = sums_of_tensors(workload, chunks);
+  for (size_t i = 0; i < 2 * sums.size(); ++i) given_sums.set(i, sums[i / 2][i % 2]);
+}
+
 template <class Rule>
 void take_two_passes(Threads& threads, const Workload& workload, const Pass& pass, Passes passes,
                      Array given_sums, Array reports) {
@@ -49,7 +67,7 @@ void take_two_passes(Threads& threads, const Workload& workload, const Pass& pas
   } else {
     // A tensor of one chunk has its sums at once, and is finished while it is still in the cache.
     const auto finishes_early = [&](const Chunk& chunk) {
-      return passes == Passes::kWhole && chunk.count == workload.slots[chunk.slot].numel;
+      return chunk.count == workload.slots[chunk.slot].numel;
     };
     for_each_chunk(threads, chunks, [&, measure, update](Chunk& chunk) mutable {
       measure(chunk);
@@ -57,18 +75,11 @@ void take_two_passes(Threads& threads, const Workload& workload, const Pass& pas
         update(chunk, report(chunk.slot, chunk.sums));
       }
     });
-    for (const Chunk& chunk : chunks) {
-      sums[chunk.slot][0] += chunk.sums[0];
-      sums[chunk.slot][1] += chunk.sums[1];
-    }
+    sums = sums_of_tensors(workload, chunks);
     std::erase_if(chunks, finishes_early);
   }
 
-  if (passes == Passes::kMeasure) {
-    for (size_t i = 0; i < 2 * sums.size(); ++i) given_sums.set(i, sums[i / 2][i % 2]);
-    return;
-  }
-  for (size_t slot = 0; slot < sums.size(); ++slot) {
+  for (size_t slot = 0; reports.data && slot < sums.size(); ++slot) {
     reports.set(workload.slots[slot].number, report(slot, sums[slot]));
   }
   for_each_chunk(threads, chunks, [&, update](Chunk& chunk) mutable {
@@ -84,6 +95,7 @@ void CpuBackend::step(const Workload& workload, GroupInputs groups, Passes passe
   AllRules::with(groups[0].rule, [&]<class Rule>() {
     if constexpr (TwoPasses<Rule>) {
       Pass pass(workload, groups);
+      if (passes == Passes::kMeasure) return measure_only<Rule>(threads_, workload, pass, sums);
       if constexpr (Rule::kDeclaration.factored) {
         if (passes == Passes::kWhole && !pass.skips()) {
           FactorMaker<Rule::template Statistics> maker(workload, pass);
@@ -91,7 +103,8 @@ void CpuBackend::step(const Workload& workload, GroupInputs groups, Passes passe
           return take_two_passes<Rule>(threads_, workload, pass, passes, sums, reports);
         }
       }
-      take_two_passes<Rule>(threads_, workload, pass, passes, sums, reports);
+      if constexpr (!OnlyMeasures<Rule>)
+        take_two_passes<Rule>(threads_, workload, pass, passes, sums, reports);
     } else {
       take_step<Rule::template Update>(threads_, workload, groups);
     }

@@ -4,6 +4,7 @@
 #include <cstdint>
 #include <string>
 #include <tuple>
+#include <type_traits>
 #include <vector>
 
 #include "ops/common/conversions.h"
@@ -24,9 +25,13 @@ TORCHOPS_INLINE constexpr int64_t granule(const Format& format) {
   return format.has_codes() ? kCodeBlock : kBlock;
 }
 
+template <int64_t kValue>
+using Constant = std::integral_constant<int64_t, kValue>;
+
 // Plain arrays, readable and writable up to the next multiple of the granule.
 struct Span {
   char* data[kRoleCount];
+  const char* to_prefetch[kRoleCount];  // `data`, unless that is a staged copy
   uint8_t* scales[kMaxStates];
   int64_t count;
   Format format;
@@ -35,6 +40,17 @@ struct Span {
   const Factors* factors;
   int64_t first, end;
 };
+
+// Calls visit(rows, columns). They are constants for the usual kernels of convolutions.
+template <class Visit>
+TORCHOPS_INLINE void with_shape(const Factors& factors, const Visit& visit) {
+  const auto is_square = [&](int64_t size) __attribute__((always_inline)) {
+    return factors.rows == size && factors.columns == size;
+  };
+  if (is_square(1)) return visit(Constant<1>(), Constant<1>());
+  if (is_square(3)) return visit(Constant<3>(), Constant<3>());
+  visit(factors.rows, factors.columns);
+}
 
 // A pass over one row, whose "weights" are the sums of the columns. See Note [Factored rules].
 template <class T>
@@ -68,11 +84,13 @@ using KernelsOfPass = std::tuple<Kernel<Pass<float>>, Kernel<Pass<double>>>;
 
 template <class Rule>
 auto kernels_of_rule() {
-  const KernelsOfPass<Rule::template Update> updates;
-  if constexpr (TwoPasses<Rule> || Probes<Rule>) {
-    return std::tuple_cat(updates, KernelsOfPass<Rule::template Measure>());
+  if constexpr (OnlyMeasures<Rule>) {
+    return KernelsOfPass<Rule::template Measure>();
+  } else if constexpr (TwoPasses<Rule> || Probes<Rule>) {
+    return std::tuple_cat(KernelsOfPass<Rule::template Update>(),
+                          KernelsOfPass<Rule::template Measure>());
   } else {
-    return updates;
+    return KernelsOfPass<Rule::template Update>();
   }
 }
 

@@ -74,9 +74,15 @@ class Pass {
 
   template <class Rule>
   void run(const Rule& rule, const Slot& slot, double step, Chunk& chunk) const {
-    const auto run_span = [&](int64_t begin, int64_t count, auto&& address_of) {
+    const Walk* walk = slot.walk < 0 ? nullptr : &workload_.walks[slot.walk];
+    const auto run_span = [&](int64_t begin, int64_t count, Staging* staging) {
       Span span{.count = count, .format = slot.format};
-      for (int role = 0; role < kRoleCount; ++role) span.data[role] = address_of(role);
+      for (int role = 0; role < kRoleCount; ++role) {
+        char* in_place = slot.data[role] + begin * size_of(slot.format.dtypes[role]);
+        const bool is_staged = staging && contains(staging->roles(), Role(role));
+        span.data[role] = is_staged ? staging->buffer(role) : in_place;
+        span.to_prefetch[role] = is_staged && walk ? staging->next_to_fetch(Role(role)) : in_place;
+      }
       for (int state = 0; state < kMaxStates; ++state) {
         if (slot.scales[state]) span.scales[state] = slot.scales[state] + begin / kCodeBlock;
       }
@@ -92,24 +98,20 @@ class Pass {
       std::get<Kernel<Rule>>(kernels_).run(rule, span, chunk.sums);
     };
 
-    const Walk* walk = slot.walk < 0 ? nullptr : &workload_.walks[slot.walk];
     const int64_t body = chunk.count & -granule(slot.format), in_place = walk ? 0 : body;
-    if (in_place > 0) {
-      run_span(chunk.begin, in_place, [&](int role) {
-        return slot.data[role] + chunk.begin * size_of(slot.format.dtypes[role]);
-      });
-    }
+    if (in_place > 0) run_span(chunk.begin, in_place, nullptr);
     // The tail goes apart under a walk too, so that strides change no bit of a sum.
     const int64_t tail = chunk.begin + body, end = chunk.begin + chunk.count;
     for (int64_t begin = chunk.begin + in_place, count; begin < end; begin += count) {
-      count = std::min(kTile, (begin < tail ? tail : end) - begin);
-      Staging staging(slot, walk, begin, count);
+      const Roles staged = begin < tail ? walk->strided : ~Roles{};
+      count = std::min(Staging::capacity(slot.format, staged), (begin < tail ? tail : end) - begin);
+      Staging staging(slot, walk, staged, begin, count);
       staging.gather(loaded_roles<Rule>(slot.format));
       // Where no sum is taken, the padding may pass for elements, and that loop is faster.
       // A conversion has decoded nothing, so it must fill its whole block.
       const int64_t unit = Converts<Rule> ? granule(slot.format) : kBlock;
       const int64_t padded = Rule::kSums > 0 ? count : (count + unit - 1) / unit * unit;
-      run_span(begin, padded, [&](int role) { return staging.buffer(role); });
+      run_span(begin, padded, &staging);
       staging.scatter(stored_roles<Rule>(slot.format));
     }
   }

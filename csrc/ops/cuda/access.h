@@ -1,4 +1,4 @@
-// Moves the bytes of one pack between memory and registers, as widely as its address allows.
+// Moves the bytes of one vector between memory and registers, as widely as its address allows.
 #pragma once
 
 #include <type_traits>
@@ -46,20 +46,20 @@ TORCHOPS_INLINE void write_low_bytes(char* address, const Lanes<uint32_t, kLanes
   Access<kLanes>::write(address, words);
 }
 
-// Room for a pack of 16 bytes that starts in the middle of a word.
+// Room for a vector of 16 bytes that starts in the middle of a word.
 inline constexpr int kRawWords = 5;
 
-// Note [Unaligned packs]
+// Note [Unaligned vectors]
 // Views into flat buffers start at any element. A thread still owns the same elements, so no
 // address changes the order of a sum, and each operand that is aligned keeps its one wide access.
 // The others move in words, and 16-bit ones that start within a word have half a word at each end.
-// No byte outside the pack is touched.
+// No byte outside the vector is touched.
 template <int kItemBytes, int kLanes, bool kIsAligned>
 struct LaneBytes {
   static constexpr int kBytes = kItemBytes * kLanes;
   static constexpr int kWords = Access<kBytes>::kWords;
 
-  // `first` is the address of any pack of the operand: all are aligned alike.
+  // `first` is the address of any vector of the operand: all are aligned alike.
   TORCHOPS_INLINE explicit LaneBytes(const char* first)
       : misalignment_(kIsAligned ? 0 : reinterpret_cast<uintptr_t>(first) % kBytes) {}
 
@@ -69,7 +69,7 @@ struct LaneBytes {
         [&]<int kSize>(int byte, int word) { Access<kSize>::read(address + byte, raw + word); });
   }
 
-  // Word i of the pack, from what read() has left.
+  // Word i of the vector, from what read() has left.
   TORCHOPS_INLINE uint32_t word(const uint32_t* raw, int i) const {
     if (!splits_words()) return raw[i];
     return (i == 0 ? raw[0] : raw[i] >> 16) | raw[i + 1] << 16;

@@ -22,10 +22,11 @@ __device__ inline bool has_aligned_bytes(const Slot& slot) {
 
 // The whole warp must call it. A thread has `count` values from `index` on, in 16 bits each, and
 // zeros behind them. Every thread has read the old scale by the time that it comes to a shuffle.
-template <bool kFine, int kLanes>
+template <int kLanes>
 __device__ __forceinline__ void encode_block(const Slot& slot, const RandomBits& random, int state,
-                                             CoarseCodec codec, uint64_t index, int count,
-                                             bool at_once, const Lanes<uint32_t, kLanes>& coarse) {
+                                             CoarseCodec codec, bool is_fine, uint64_t index,
+                                             int count, bool at_once,
+                                             const Lanes<uint32_t, kLanes>& coarse) {
   const auto value = [&](int i) { return static_cast<int>(coarse.lanes[i]); };
   int largest = 0;
   TORCHOPS_UNROLL
@@ -35,18 +36,18 @@ __device__ __forceinline__ void encode_block(const Slot& slot, const RandomBits&
   for (int distance = kCodeBlock / kLanes / 2; distance > 0; distance /= 2) {
     largest = max(largest, __shfl_xor_sync(kWholeWarp, largest, distance));
   }
-  const int scale = kFine ? FineCodec::scale(largest) : codec.scale(largest);
+  const int scale = is_fine ? FineCodec::scale(largest) : codec.scale(largest);
   if (index % kCodeBlock == 0) slot.scales[state][index / kCodeBlock] = scale;
 
   Lanes<uint32_t, kLanes> codes;
   bool any_below_range = false;
   TORCHOPS_UNROLL
   for (int i = 0; i < kLanes; ++i) {
-    codes.lanes[i] = kFine ? FineCodec::encode(value(i), scale, random.draw(index + i))
-                           : codec.encode(value(i), scale);
+    codes.lanes[i] = is_fine ? FineCodec::encode(value(i), scale, random.draw(index + i))
+                             : codec.encode(value(i), scale);
     any_below_range |= CoarseCodec::is_below_range(value(i), scale);
   }
-  if (!kFine && codec.is_signed && any_below_range) {
+  if (!is_fine && codec.is_signed && any_below_range) {
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i)
       codes.lanes[i] |= CoarseCodec::rises(value(i), scale, random.draw(index + i));

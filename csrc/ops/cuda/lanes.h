@@ -1,4 +1,4 @@
-// The elements that one thread takes in one access, as a value for the rules. With a pack, the
+// The elements that one thread takes in one access, as a value for the rules. With a vector, the
 // tests of dtypes and options are made once for all its lanes.
 #pragma once
 
@@ -19,7 +19,7 @@ struct Lanes {
   }
 };
 
-// Returns the pack of `Type` whose lane i is `expression`.
+// Returns the vector of `Type` whose lane i is `expression`.
 #define TORCHOPS_RETURN_LANES(Type, expression)                  \
   Lanes<Type, kLanes> result;                                    \
   TORCHOPS_UNROLL                                                \
@@ -70,11 +70,11 @@ TORCHOPS_INLINE Lanes<float, kLanes> from_bits(Lanes<uint32_t, kLanes> bits) {
   TORCHOPS_RETURN_LANES(float, torchops::from_bits(bits.lanes[i]));
 }
 
-// An index that is no constant would move the pack out of the registers.
+// An index that is no constant would move the vector out of the registers.
 template <class T, int kLanes>
-TORCHOPS_INLINE void set_lane(Lanes<T, kLanes>& pack, int lane, T value) {
+TORCHOPS_INLINE void set_lane(Lanes<T, kLanes>& vector, int lane, T value) {
   TORCHOPS_UNROLL
-  for (int i = 0; i < kLanes; ++i) pack.lanes[i] = i == lane ? value : pack.lanes[i];
+  for (int i = 0; i < kLanes; ++i) vector.lanes[i] = i == lane ? value : vector.lanes[i];
 }
 
 template <int kLanes>

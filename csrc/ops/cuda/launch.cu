@@ -16,7 +16,11 @@ class GpuBackend final : public Backend {
     Launches launches(workload, groups);
     AllRules::with(groups[0].rule, [&]<class Rule>() {
       if constexpr (TwoPasses<Rule>) {
-        two_passes<Rule>(launches, workload, passes, sums, reports);
+        if (passes == Passes::kMeasure) {
+          launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
+        } else if constexpr (!OnlyMeasures<Rule>) {
+          two_passes<Rule>(launches, workload, passes, sums, reports);
+        }
       } else {
         launches.pass(launches.room_for<Rule::template Update>());
       }
@@ -54,9 +58,6 @@ class GpuBackend final : public Backend {
   template <class Rule>
   static void two_passes(Launches& launches, const Workload& workload, Passes passes, Array sums,
                          Array reports) {
-    if (passes == Passes::kMeasure) {
-      return launches.tensor_sums(add_up<Rule::template Measure>(launches), sums);
-    }
     const auto second = launches.room_for<Rule::template Update>();
     if (passes == Passes::kWhole) {
       sums = launches.doubles(2 * (size_t(workload.slots.back().number) + 1));

@@ -16,7 +16,7 @@ class Launches {
  public:
   Launches(const Workload& workload, GroupInputs groups)
       : device_(workload.device_index),
-        plan_(workload),
+        plan_(workload, groups[0].rule),
         job_count_(static_cast<int>(plan_.jobs.size())) {
     Payloads payloads(Upload<Gpu::kArgumentBytes>::kBytes);
     jobs_ = table<Job>(plan_.jobs, payloads);
@@ -55,12 +55,12 @@ class Launches {
       return;
     } else if constexpr (Rule<float>::kSums > 0 || HasFineCodes<Rule<float>> ||
                          Converts<Rule<float>>) {
-      // Wider packs would change the order of a sum, and Muon's time is in its products.
+      // Wider vectors would change the order of a sum, and Muon's time is in its products.
       pass_of_width<kEncoded>(room, kWidthCount);
     } else {
       pass_of_width<kEncoded>(room);
       pass_of_width<kSevenBytes>(room);
-      pass_of_width<kSixBytes>(room);
+      if constexpr (Rule<float>::kReads & kStateRoles) pass_of_width<kSixBytes>(room);
     }
   }
 
@@ -78,17 +78,13 @@ class Launches {
           return room ? std::exchange(room, room + size) : (bytes += size, nullptr);
         };
         FactorJob made{.statistics = workload.statistics[job.slot.number]};
-        Factors& own = factors[job.slot.number] = made.statistics;
-        if (own.of_rows) own.of_rows = take(own.matrices * own.rows);
-        own.of_columns = take(own.matrices * own.columns);
-        made.band_sums = take(made.threads(kSumBands));
-        made.factors = own;
+        made.factors = factors[job.slot.number] = made.statistics.for_passes(take);
+        if (made.statistics.is_tall()) made.band_sums = take(made.threads(kSumBands));
         if (room) jobs.push_back(made);
       }
     };
     lay_out(nullptr);  // only counts the bytes
-    if (bytes == 0) return;
-    lay_out(scratch<char>(bytes));
+    lay_out(scratch<char>(bytes + 1));
     for (FactorJob& job : jobs) {
       for (int work = 0; work < kFactorWorkCount; ++work) {
         job.first_blocks[work] = static_cast<int32_t>(blocks[work]);

@@ -32,10 +32,44 @@ struct Offsets {
   }
 };
 
+// Of the weight and the gradient, under a Walk that has_shared_offsets.
+TORCHOPS_INLINE uint32_t shared_offset(const Walk& walk, uint32_t index) {
+  uint32_t offset = 0;
+  TORCHOPS_KEEP_LOOP
+  for (int d = 0; d < walk.rank - 1; ++d) {
+    const uint32_t size = walk.sizes[d], outer = index / size;
+    offset += (index - outer * size) * uint32_t(walk.strides[kGrad][d]);
+    index = outer;
+  }
+  return offset + index * uint32_t(walk.strides[kGrad][walk.rank - 1]);
+}
+
+// The same for neighbouring elements, which mostly takes no more divisions than one does.
+template <int kLanes>
+TORCHOPS_INLINE Lanes<uint32_t, kLanes> shared_offsets(const Walk& walk, uint32_t index) {
+  const uint32_t length = walk.sizes[0], lines = walk.rank > 1 ? walk.sizes[1] : 1;
+  const uint32_t stride = walk.strides[kGrad][0], line_stride = walk.strides[kGrad][1];
+  uint32_t along = index % length, line = index / length % lines;
+  Lanes<uint32_t, kLanes> offsets;
+  offsets.lanes[0] = shared_offset(walk, index);
+  TORCHOPS_UNROLL
+  for (int i = 1; i < kLanes; ++i) {
+    const bool wraps = ++along == length;
+    offsets.lanes[i] =
+        offsets.lanes[i - 1] + (wraps ? line_stride - (length - 1) * stride : stride);
+    if (wraps) along = 0;
+    if (wraps && ++line == lines) {
+      line = 0;
+      offsets.lanes[i] = shared_offset(walk, index + i);
+    }
+  }
+  return offsets;
+}
+
 // The same format, with constants for all that the width implies, so that their tests fold away.
-template <Width kWidth>
+template <Width kWidth, class Rule>
 TORCHOPS_INLINE Format folded(Format format) {
-  if constexpr (is_fixed(kWidth)) return fixed_format(kWidth);
+  if constexpr (is_fixed(kWidth)) return fixed_format(kWidth, kCodecsOf<Rule>, Rule::kReads);
   if constexpr (kWidth != kMixed && kWidth != kEncoded) format.codecs.weight = Codec::kFloats;
   if constexpr (kWidth == k16Bit || kWidth == k32Bit) format.dtypes[kCopy] = DType::kNone;
   if constexpr (kWidth == k32Bit) format.codecs.stochastic = Stochastic::kOff;
@@ -52,18 +86,26 @@ class Memory {
   using Bits = Lanes<uint32_t, kLanes>;
   static constexpr bool kMayEncode = kWidth >= kEncoded;
 
-  // `index` is the number of the first element. See Note [Element order].
+  // `index` is the number of the first element. See Note [Element order]. With a `gathered` walk,
+  // the weight and the gradient move lane by lane, and only the other operands are at `offsets`.
   template <class Rule>
   TORCHOPS_INLINE void fetch(const Slot& slot, const RandomBits& random, int64_t index,
-                             const Offsets& offsets) {
-    format_ = folded<kWidth>(slot.format);
-    has_fine_codes_ = HasFineCodes<Rule>;
+                             const Offsets& offsets, const Walk* gathered) {
+    format_ = folded<kWidth, Rule>(slot.format);
+    codecs_ = kCodecsOf<Rule>;
+    is_gathered_ = gathered != nullptr;
+    if (gathered) lane_offsets_ = shared_offsets<kLanes>(*gathered, index);
     const Roles loaded = loaded_roles<Rule>(format_), stored = stored_roles<Rule>(format_);
     TORCHOPS_UNROLL
     for (int number = 0; number < kRoleCount; ++number) {
       const auto role = static_cast<Role>(number);
       if (!contains(loaded | stored, role)) continue;
       const int width = is_byte(role) ? 1 : is_narrow(role) ? 2 : sizeof(T);
+      if (is_gathered(role)) {
+        addresses_[role] = slot.data[role];
+        if (contains(loaded, role)) gather(role);
+        continue;
+      }
       starts_[role] = slot.data[role];
       addresses_[role] = slot.data[role] + offsets.of[role] * width;
       if (!contains(loaded, role)) continue;
@@ -83,11 +125,14 @@ class Memory {
     }
   }
 
-  TORCHOPS_INLINE void fetch_factors(const Factors& factors, int64_t index) {
+  template <class Rule>
+  TORCHOPS_INLINE void fetch_factors(const Rule& rule, const Factors& factors, int64_t index) {
     FactorCursor<T> cursor(factors, index);
+    T of_row = 0;
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i, cursor.advance(1)) {
-      factor_.lanes[i] = cursor.row_factor() * *cursor.column_factors();
+      if (i == 0 || cursor.starts_a_row()) of_row = cursor.row_factor(rule);
+      factor_.lanes[i] = of_row * cursor.column_factor(rule, *cursor.column_values());
     }
   }
 
@@ -103,7 +148,8 @@ class Memory {
         const auto codec = CoarseCodec::of(format_.codec_of(role));
         const int scale = scales_[role - kState0];
         const auto bits = [&](uint8_t code) {
-          if (has_fine_codes_) return FineCodec::decode(code, scale);
+          if (codec_in(codecs_, role - kState0) == Codec::kFineCodes)
+            return FineCodec::decode(code, scale);
           return uint32_t(codec.decode<true, int>(codec.is_signed ? int8_t(code) : code, scale))
                  << 16;
         };
@@ -125,6 +171,7 @@ class Memory {
     if constexpr (kMayBeWide) {
       uint32_t words[4] = {};
       memcpy(words, value.lanes, sizeof value.lanes);
+      if (is_gathered(role)) return scatter<sizeof(T)>(role, words);
       Wide(starts_[role]).write(addresses_[role], words);
     }
   }
@@ -174,11 +221,43 @@ class Memory {
     return kMayEncode && role >= kState0 && size_of(format_.dtypes[role]) == 1;
   }
 
+  TORCHOPS_INLINE bool is_gathered(Role role) const { return is_gathered_ && role <= kGrad; }
+
+  // Leaves the words that an aligned access would.
+  TORCHOPS_INLINE void gather(Role role) {
+    uint32_t* words = words_[role];
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      if (is_narrow(role)) {
+        uint32_t lane;
+        Access<2>::read(address_of_lane<2>(role, i), &lane);
+        words[i / 2] |= lane << (i % 2 * 16);
+      } else if constexpr (kMayBeWide) {
+        Access<sizeof(T)>::read(address_of_lane<sizeof(T)>(role, i), words + i * sizeof(T) / 4);
+      }
+    }
+  }
+
+  // Each lane starts a word.
+  template <int kBytes>
+  TORCHOPS_INLINE void scatter(Role role, const uint32_t* words) const {
+    TORCHOPS_UNROLL
+    for (int i = 0; i < kLanes; ++i) {
+      Access<kBytes>::write(address_of_lane<kBytes>(role, i), words + i * Access<kBytes>::kWords);
+    }
+  }
+
+  template <int kBytes>
+  TORCHOPS_INLINE char* address_of_lane(Role role, int lane) const {
+    return addresses_[role] + uint64_t{lane_offsets_.lanes[lane]} * kBytes;
+  }
+
   TORCHOPS_INLINE uint8_t byte_of(Role role, int lane) const {
     return words_[role][lane / 4] >> 8 * (lane % 4);
   }
 
   TORCHOPS_INLINE void store_shorts(Role role, Shorts<kLanes> shorts) const {
+    if (is_gathered(role)) return scatter<2>(role, shorts.lanes);
     uint32_t words[4] = {};
     TORCHOPS_UNROLL
     for (int i = 0; i < kLanes; ++i) words[i / 2] |= shorts.lanes[i] << (i % 2 * 16);
@@ -191,7 +270,9 @@ class Memory {
   }
 
   Format format_;
-  bool has_fine_codes_ = false;
+  StateCodecs codecs_;
+  bool is_gathered_ = false;
+  Bits lane_offsets_{0};
   const char* starts_[kRoleCount] = {};
   char* addresses_[kRoleCount] = {};
   uint32_t words_[kRoleCount][kRawWords] = {};

@@ -33,7 +33,7 @@ struct Report {
     const Measured measured{
         step, double(slot.numel), {sums.get(2 * tensor), sums.get(2 * tensor + 1)}};
     const double report = call.skip ? 1 : Rule::report(call, measured);
-    reports.set(tensor, report);
+    if (reports.data) reports.set(tensor, report);
     return report;
   }
 };
@@ -66,7 +66,7 @@ struct Prepare {
   }
 };
 
-// The chunks of one width. A thread owns every kThreads-th pack of its block's chunk.
+// The chunks of one width. A thread owns every kThreads-th vector of its block's chunk.
 template <template <class> class RuleOf, Width kWidth>
 struct Pass {
   using T = RealOf<kWidth>;
@@ -74,9 +74,9 @@ struct Pass {
   static constexpr bool kAddsUp = Rule::kSums > 0;
   static constexpr int kLanes = lanes_of(kWidth);
   static constexpr int kStride = kThreads * kLanes;
-  // A rule with one operand needs several packs under way to keep the memory busy.
-  static constexpr int kPacksAtOnce = Rule::kReads == kRoleSet<kGrad> ? 4 : 1;
-  static_assert(kChunk % (kPacksAtOnce * kStride) == 0 && Rule::kSums <= 2);
+  // A rule with one operand needs several vectors under way to keep the memory busy.
+  static constexpr int kVectorsAtOnce = Rule::kReads == kRoleSet<kGrad> ? 4 : 1;
+  static_assert(kChunk % (kVectorsAtOnce * kStride) == 0 && Rule::kSums <= 2);
 
   const Job* jobs;
   int job_count;
@@ -113,22 +113,23 @@ struct Pass {
                                                  const RandomBits& random, int64_t begin, int count,
                                                  int thread, T* sums) const {
     // Single elements of neighbouring threads should be neighbours too. But sums keep the order
-    // that packs give them, so that a tensor's strides change no bit of a result.
-    const bool plain = slot.walk < 0;
+    // that vectors give them, so that a tensor's strides change no bit of a result.
+    const Walk* gathered = gathered_walk(slot);
+    const bool plain = slot.walk < 0 || gathered;
     const int lanes = plain || kAddsUp ? kLanes : 1;
     int at = thread * lanes;
 
-    constexpr int kReach = (kPacksAtOnce - 1) * kStride + kLanes;
+    constexpr int kReach = (kVectorsAtOnce - 1) * kStride + kLanes;
     TORCHOPS_KEEP_LOOP
-    for (; plain && at + kReach <= count; at += kPacksAtOnce * kStride) {
-      Memory<kWidth, kLanes> packs[kPacksAtOnce];
+    for (; plain && at + kReach <= count; at += kVectorsAtOnce * kStride) {
+      Memory<kWidth, kLanes> vectors[kVectorsAtOnce];
       TORCHOPS_UNROLL
-      for (int i = 0; i < kPacksAtOnce; ++i) {
+      for (int i = 0; i < kVectorsAtOnce; ++i) {
         const int64_t index = begin + at + i * kStride;
-        fetch(packs[i], slot, random, index, Offsets(index));
+        fetch(vectors[i], slot, rule, random, index, Offsets(index), gathered);
       }
       TORCHOPS_UNROLL
-      for (int i = 0; i < kPacksAtOnce; ++i) apply(rule, packs[i], sums);
+      for (int i = 0; i < kVectorsAtOnce; ++i) apply(rule, vectors[i], sums);
     }
 
     // The end of a tensor, or all of a strided one.
@@ -145,20 +146,21 @@ struct Pass {
   __device__ __forceinline__ void run_by_warps(const Slot& slot, const Rule& rule,
                                                const RandomBits& random, int64_t begin, int count,
                                                int thread, T* sums) const {
-    const Format format = folded<kWidth>(slot.format);
-    const bool plain = slot.walk < 0 && has_aligned_bytes(slot);
+    const Format format = folded<kWidth, Rule>(slot.format);
+    const Walk* gathered = gathered_walk(slot);
+    const bool plain = (slot.walk < 0 || gathered) && has_aligned_bytes(slot);
     TORCHOPS_KEEP_LOOP
     for (int at = thread * kLanes; (at & -(kWarpSize * kLanes)) < count; at += kStride) {
       const int64_t index = begin + at;
       const int own = min(count - at, kLanes);
-      const bool packed = is_fixed(kWidth) || (plain && own == kLanes);
+      const bool is_whole = is_fixed(kWidth) || (plain && own == kLanes);
       Shorts<kLanes> coarse[kMaxStates] = {};
-      if (packed) {
-        Memory<kWidth, kLanes> pack;
-        fetch(pack, slot, random, index, Offsets(index));
-        apply(rule, pack, sums);
+      if (is_whole) {
+        Memory<kWidth, kLanes> vector;
+        fetch(vector, slot, rule, random, index, Offsets(index), gathered);
+        apply(rule, vector, sums);
         TORCHOPS_UNROLL
-        for (int state = 0; state < kMaxStates; ++state) coarse[state] = pack.coarse(state);
+        for (int state = 0; state < kMaxStates; ++state) coarse[state] = vector.coarse(state);
       } else if constexpr (!is_fixed(kWidth)) {
         TORCHOPS_KEEP_LOOP
         for (int i = 0; i < own; ++i) {
@@ -174,8 +176,8 @@ struct Pass {
         const auto role = Role(kState0 + state);
         if (!contains(Rule::kWrites, role) || !format.is_code(role)) continue;
         const auto codec = CoarseCodec::of(format.codec_of(role));
-        encode_block<HasFineCodes<Rule>>(slot, random, state, codec, index, own, packed,
-                                         coarse[state]);
+        encode_block(slot, random, state, codec, has_fine_codes<Rule>(role), index, own, is_whole,
+                     coarse[state]);
       }
     }
   }
@@ -184,18 +186,25 @@ struct Pass {
                                                            const RandomBits& random, int64_t index,
                                                            T* sums) const {
     Memory<kWidth, 1> element;
-    fetch(element, slot, random, index,
-          slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index));
+    fetch(element, slot, rule, random, index,
+          slot.walk < 0 ? Offsets(index) : Offsets(walks[slot.walk], index), nullptr);
     apply(rule, element, sums);
     return element;
   }
 
+  // Codes and factors count in row-major order, in which channels_last weights are strided.
+  TORCHOPS_INLINE const Walk* gathered_walk(const Slot& slot) const {
+    if (Converts<Rule> || is_fixed(kWidth) || !(kWidth == kEncoded || ReadsFactors<Rule>))
+      return nullptr;
+    return slot.walk >= 0 && walks[slot.walk].has_shared_offsets ? walks + slot.walk : nullptr;
+  }
+
   template <int kCount>
-  TORCHOPS_INLINE void fetch(Memory<kWidth, kCount>& memory, const Slot& slot,
-                             const RandomBits& random, int64_t index,
-                             const Offsets& offsets) const {
-    memory.template fetch<Rule>(slot, random, index, offsets);
-    if constexpr (ReadsFactors<Rule>) memory.fetch_factors(factors[slot.number], index);
+  TORCHOPS_INLINE void fetch(Memory<kWidth, kCount>& memory, const Slot& slot, const Rule& rule,
+                             const RandomBits& random, int64_t index, const Offsets& offsets,
+                             const Walk* gathered) const {
+    memory.template fetch<Rule>(slot, random, index, offsets, gathered);
+    if constexpr (ReadsFactors<Rule>) memory.fetch_factors(rule, factors[slot.number], index);
   }
 
   TORCHOPS_INLINE void finish(int block, const Sums& total) const {

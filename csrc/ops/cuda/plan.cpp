@@ -3,29 +3,30 @@
 #include <algorithm>
 #include <string>
 
+#include "ops/common/rules.h"
 #include "ops/common/view.h"
 
 namespace torchops::cuda {
 namespace {
 
-bool fits_fixed(const Slot& slot, Width width) {
-  const Format fixed = fixed_format(width);
-  if (slot.walk >= 0 || slot.numel % (kWarpSize * lanes_of(width)) != 0) return false;
+bool fits_fixed(const Slot& slot, const Format& fixed, int lanes) {
+  if (slot.walk >= 0 || slot.numel % (kWarpSize * lanes) != 0) return false;
   for (int role = 0; role < kRoleCount; ++role) {
     const DType dtype = slot.format.dtypes[role];
-    if (role > kState0 && role < kExtra && dtype == DType::kNone) continue;  // the rule has fewer
-    const uintptr_t pack_bytes = std::max(size_of(dtype), 1) * lanes_of(width);
+    const uintptr_t bytes = std::max(size_of(dtype), 1) * lanes;
     if (dtype != fixed.dtypes[role]) return false;
-    if (reinterpret_cast<uintptr_t>(slot.data[role]) % pack_bytes != 0) return false;
+    if (reinterpret_cast<uintptr_t>(slot.data[role]) % bytes != 0) return false;
   }
-  return fixed.has_extra_bits() || slot.format.rounds_at_random(DType::kBFloat16);
+  return !fixed.rounds_at_random(DType::kBFloat16) ||
+         slot.format.rounds_at_random(DType::kBFloat16);
 }
 
-Width width_of(const Slot& slot) {
+Width width_of(const Slot& slot, const Format& seven_bytes, const Format& six_bytes) {
   const Format& format = slot.format;
   if (format.is_double()) return k64Bit;
-  if (format.has_codes() && fits_fixed(slot, kSevenBytes)) return kSevenBytes;
-  if (format.has_codes() && fits_fixed(slot, kSixBytes)) return kSixBytes;
+  if (format.has_extra_bits() && fits_fixed(slot, seven_bytes, lanes_of(kSevenBytes)))
+    return kSevenBytes;
+  if (format.has_codes() && fits_fixed(slot, six_bytes, lanes_of(kSixBytes))) return kSixBytes;
   if (format.has_codes() || format.has_extra_bits()) return kEncoded;
   const bool narrow = std::ranges::any_of(format.dtypes, is_16_bit);
   const bool wide = std::ranges::count(format.dtypes, DType::kFloat32) > 0;
@@ -35,10 +36,14 @@ Width width_of(const Slot& slot) {
 
 }  // namespace
 
-Plan::Plan(const Workload& workload) {
+Plan::Plan(const Workload& workload, int rule) {
+  const Declaration& declared = declaration(rule);
+  const Roles states = ((1u << declared.state_count()) - 1) << kState0;
+  const Format seven_bytes = fixed_format(kSevenBytes, declared.codecs(), states);
+  const Format six_bytes = fixed_format(kSixBytes, declared.codecs(), states);
   std::vector<int32_t> numbers[kWidthCount];
   for (int32_t number = 0; const Slot& slot : workload.slots) {
-    numbers[width_of(slot)].push_back(number++);
+    numbers[width_of(slot, seven_bytes, six_bytes)].push_back(number++);
   }
   jobs.reserve(workload.slots.size());
   int64_t chunks = 0;

@@ -20,24 +20,22 @@ enum Width : int { k16Bit, k32Bit, kMixed, k64Bit, kEncoded, kSevenBytes, kSixBy
 
 TORCHOPS_INLINE constexpr bool is_fixed(Width width) { return width > kEncoded; }
 
-TORCHOPS_INLINE constexpr Format fixed_format(Width width) {
-  constexpr Codec kUnsigned = Codec::kUnsignedCodes;
-  Format format{
-      {DType::kBFloat16, DType::kBFloat16, DType::kInt8, DType::kByte, DType::kByte, DType::kByte},
-      {.states = {Codec::kCodes, kUnsigned, kUnsigned, kUnsigned}}};
+// `used` has the states that matter.
+TORCHOPS_INLINE constexpr Format fixed_format(Width width, StateCodecs codecs, Roles used) {
+  Format format{{DType::kBFloat16, DType::kBFloat16}, {}};
   if (width == kSevenBytes) {
     format.dtypes[kExtra] = DType::kInt8;
     format.codecs.weight = Codec::kExtra8Bits;
   } else {
     format.codecs.stochastic = Stochastic::kBFloat16;
   }
-  return format;
+  return in_8_bits(format, codecs, used);
 }
 
 template <Width kWidth>
 using RealOf = std::conditional_t<kWidth == k64Bit, double, float>;
 
-// The elements in a pack: as many of the widest operand as fill a 16-byte access.
+// The elements in a vector: as many of the widest operand as fill a 16-byte access.
 TORCHOPS_INLINE constexpr int lanes_of(Width width) {
   return width == k16Bit || is_fixed(width) ? 8 : width == k64Bit ? 2 : 4;
 }
@@ -54,7 +52,7 @@ struct Plan {
   int32_t first_chunks[kWidthCount + 1] = {};  // of each width, and then the end
 
   // Throws if the workload has more than kMaxBlocks chunks.
-  explicit Plan(const Workload& workload);
+  Plan(const Workload& workload, int rule);
 
   int32_t chunks() const { return first_chunks[kWidthCount]; }
 };

@@ -1,4 +1,4 @@
-// Advances a factored rule's statistics, and makes its factors. See Note [Factored rules].
+// Advances a factored rule's statistics, and makes what is made ahead. See Note [Factored rules].
 #pragma once
 
 #include "ops/cuda/pass.h"
@@ -25,6 +25,7 @@ struct FactorJob {
   TORCHOPS_INLINE int64_t threads(FactorWork work) const {
     const Factors& own = statistics;
     if (work == kSumBands) return own.matrices * bands() * own.columns;
+    if (work != kSumRows && !own.is_tall()) return 0;  // nothing is made ahead
     if (work == kFinishColumns) return own.matrices * own.columns;
     if (!own.of_rows) return 0;
     return own.matrices *
@@ -63,7 +64,8 @@ struct FactorPass {
 
     template <class T>
     __device__ T at(int64_t index) const {
-      if (walk) index = walk->offset(kGrad, index);
+      if (walk)
+        index = walk->has_shared_offsets ? shared_offset(*walk, index) : walk->offset(kGrad, index);
       if (!is_16_bit(dtype)) return reinterpret_cast<const T*>(data)[index];
       return widen(dtype, Shorts<1>(reinterpret_cast<const uint16_t*>(data)[index])).lanes[0];
     }
@@ -101,12 +103,18 @@ struct FactorPass {
       const int64_t row = number / team, count = divide_up(own.columns - member, team);
       const double sum = sum_of_team(squares(row * own.columns + member, team, count), team);
       T& statistic = own.row_values<T>()[row];
-      if (member == 0) statistic = rule.advanced(statistic, sum / own.columns);
+      if (member == 0) statistic = rule.advanced(statistic, T(sum / own.columns));
     } else if constexpr (kWork == kSumBands) {
       const int64_t band = number / own.columns, first = band % job.bands() * FactorJob::kBand;
       const int64_t row = band / job.bands() * own.rows + first, left = own.rows - first;
-      band_sums[number] = squares(row * own.columns + number % own.columns, own.columns,
-                                  left < FactorJob::kBand ? left : FactorJob::kBand);
+      const T sum = squares(row * own.columns + number % own.columns, own.columns,
+                            left < FactorJob::kBand ? left : FactorJob::kBand);
+      if (own.is_tall()) {
+        band_sums[number] = sum;
+      } else {
+        T& statistic = own.column_values<T>()[number];
+        statistic = rule.advanced(statistic, sum / T(own.rows));
+      }
     } else if constexpr (kWork == kFinishColumns) {
       const T* sums = band_sums + number / own.columns * job.bands() * own.columns;
       double sum = 0;
@@ -114,7 +122,7 @@ struct FactorPass {
         sum += sums[band * own.columns + number % own.columns];
       }
       T& statistic = own.column_values<T>()[number];
-      statistic = rule.advanced(statistic, sum / own.rows);
+      statistic = rule.advanced(statistic, T(sum / own.rows));
       job.factors.column_values<T>()[number] = rule.column_factor(statistic);
     } else {
       const int team = FactorJob::team_for(own.rows), member = number % team;
@@ -123,7 +131,9 @@ struct FactorPass {
       double sum = 0;
       for (int64_t row = member; row < own.rows; row += team) sum += rows[row];
       const T mean = sum_of_team(sum, team) / own.rows;
-      for (int64_t row = member; row < own.rows; row += team) {
+      if (job.factors.means && member == 0)
+        reinterpret_cast<T*>(job.factors.means)[number / team] = mean;
+      for (int64_t row = member; job.factors.has_row_factors && row < own.rows; row += team) {
         job.factors.row_values<T>()[top + row] = rule.row_factor(rows[row], mean);
       }
     }

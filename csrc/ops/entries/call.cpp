@@ -83,7 +83,7 @@ void Call::expect_floats(const Operand& found) const {
 void Call::expect_beside(const View& lead, const Operand& found, Codec codec) const {
   expect_usable(found, host_state_);
   const View& view = found.view;
-  const bool wide = lead.dtype == DType::kFloat64, is_extra = codec > Codec::kMaster;
+  const bool wide = lead.dtype == DType::kFloat64, is_extra = is_extra_bits(codec);
   if (codec == Codec::kFloats) {
     expect_floats(found);
     if ((view.dtype == DType::kFloat64) != wide) {
@@ -96,7 +96,7 @@ void Call::expect_beside(const View& lead, const Operand& found, Codec codec) co
     const std::string dtypes = is_extra ? "bfloat16" : "float32, bfloat16 or float16";
     refuse(op_, lead.argument, dtypes + " beside an integer " + view.argument.text(),
            name_of(lead.dtype));
-  } else if (codec < Codec::kMaster && !view.contiguous && view.numel > 0) {
+  } else if (!is_low_bits(codec) && !view.contiguous && view.numel > 0) {
     refuse(op_, view.argument, "a contiguous tensor",
            "a strided one of shape " + shape_text(view.sizes()));
   }
@@ -130,7 +130,7 @@ char* Call::dense_array(const View& lead, Meaning meaning, const NextArray& next
 }
 
 // They have the parameter's shape, but for a 1 in the dimension that each is a mean over.
-void Call::add_statistics(const View& lead, const NextArray& next) {
+void Call::add_statistics(int32_t number, const View& lead, const NextArray& next) {
   const auto take = [&](int64_t summed_dim) {
     std::vector<int64_t> shape(lead.sizes().begin(), lead.sizes().end());
     if (summed_dim >= 0) shape[summed_dim] = 1;
@@ -145,6 +145,7 @@ void Call::add_statistics(const View& lead, const NextArray& next) {
   }
   found.of_columns = take(lead.rank - 2);
   found.matrices = lead.numel == 0 ? 0 : lead.numel / (found.rows * found.columns);
+  workload_.statistics.resize(number);
   workload_.statistics.push_back(found);
 }
 
@@ -183,7 +184,7 @@ void Call::add(size_t index, Slot slot, const NextArray& next) {
   place(!arguments_[kParams] ? kGrad : slot.format.has_master() ? kCopy : kWeight, first);
   if (arguments_[kParams] && arguments_[kGrads]) take(kGrad, describe(arguments_[kGrads], index));
   if (contents_.steps) slot.step = step_count(next);
-  if (contents_.statistics) add_statistics(lead, next);
+  if (contents_.statistics) add_statistics(slot.number, lead, next);
   for (int state = 0; state < contents_.states; ++state) {
     const Codec codec = codecs.states[state];
     take(Role(kState0 + state), next(Meaning(kFirstState + state), lead), codec);
@@ -300,7 +301,8 @@ Scalar Call::read_scalar(const char* name, TensorHandle tensor, Range range, boo
   expect_usable(found, true);
   const DType dtype = found.view.dtype;
   const bool real = dtype == DType::kFloat32 || dtype == DType::kFloat64;
-  const bool integer = dtype == DType::kInt32 || dtype == DType::kInt64 || dtype == DType::kByte;
+  const bool integer = dtype == DType::kInt32 || dtype == DType::kInt64 || dtype == DType::kByte ||
+                       dtype == DType::kBool;
   if (!real && !(integers && integer)) {
     refuse(op_, {name},
            integers ? "float32, float64, int32, int64, uint8 or bool" : "float32 or float64",

@@ -78,7 +78,7 @@ class Call {
   void expect_lengths(const Codecs& codecs) const;
   char* dense_array(const View& lead, Meaning meaning, const NextArray& next, DType dtype,
                     std::span<const int64_t> shape);
-  void add_statistics(const View& lead, const NextArray& next);
+  void add_statistics(int32_t number, const View& lead, const NextArray& next);
   float* step_count(const NextArray& next);
   Scalar read_scalar(const char* name, TensorHandle tensor, Range range, bool integers);
 

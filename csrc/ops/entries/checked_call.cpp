@@ -83,7 +83,7 @@ Codecs codecs_of_conversion(const char* op, const Argument& given) {
   const Codec codec = codec_named(op, {given.name}, given.texts[0],
                                   {Codec::kCodes, Codec::kUnsignedCodes, Codec::kFineCodes,
                                    Codec::kExtra8Bits, Codec::kExtra16Bits});
-  return codec > Codec::kMaster ? Codecs{.weight = codec} : Codecs{.states = {codec}};
+  return is_low_bits(codec) ? Codecs{.weight = codec} : Codecs{.states = {codec}};
 }
 
 // Gives the hyperparameters of fused_step_ the places and names that they have in the rule.
@@ -127,17 +127,16 @@ Contents arranged(const Op& op, int rule, Arguments& arguments) {
 }
 
 // Only a rule with two passes has norms, and it reports a number for each parameter.
-void expect_fit_to_passes(const char* op, const Declaration& declared, const Arguments& arguments) {
+void expect_fit_to_passes(const char* op, Action action, const Declaration& declared,
+                          const Arguments& arguments) {
   const bool norms_only = arguments[kNormsOnly].number != 0;
   if (norms_only && !declared.two_passes) refuse(op, {"norms_only"}, "False for this rule", "True");
   if (arguments[kSums] && (norms_only || !declared.two_passes)) {
     refuse(op, {"squared_norms"}, norms_only ? "None with norms_only" : "None for this rule",
            "a tensor");
   }
-  if (!arguments[kLayout]) return;
-  if (declared.factored) refuse(op, {"rule"}, "one without statistics", declared.name);
-  if (declared.two_passes && arguments[kGrads] && !arguments[kReports]) {
-    refuse(op, {"reports"}, "a tensor", "None");
+  if (declared.only_measures && !norms_only && action != Action::kCheck) {
+    refuse(op, {"norms_only"}, "True for this rule", "False");
   }
 }
 
@@ -188,22 +187,12 @@ void take_controls(const Arguments& arguments, Call& call, StepInputs& inputs) {
 
 }  // namespace
 
-void expect_codecs_of(const char* op, int rule, const Codecs& codecs) {
-  bool fits = codecs.weight == Codec::kFloats ||
-              (Codec::kMaster <= codecs.weight && codecs.weight <= Codec::kExtra16Bits);
-  for (int i = 0; const State& state : declaration(rule).states) {
-    const Codec codec = codecs.states[i++];
-    fits &= codec == Codec::kFloats || (state.name && codec == state.in_8_bits);
-  }
-  if (!fits) refuse(op, {"layout"}, "codecs that the rule takes", "others");
-}
-
 CheckedCall::CheckedCall(const Op& op, Arguments& arguments, TensorSource& source)
     : rule(checked_rule(op, arguments[kRule])),
       call(op.name.c_str(), arguments, source, arranged(op, rule, arguments)) {
   StepInputs inputs{.rule = rule};
   const bool packed = bool(arguments[kLayout]);
-  if (rule >= 0) expect_fit_to_passes(call.op(), declaration(rule), arguments);
+  if (rule >= 0) expect_fit_to_passes(call.op(), op.action, declaration(rule), arguments);
   if (packed) {
     add_packed_slots(call, arguments, rule);
   } else if (arguments[kValues]) {

@@ -12,14 +12,15 @@
 
 namespace torchops {
 
-// It has its parameter's sizes and strides, unless it is a step count or scales.
+// A step count, a statistic and scales are contiguous. Any other has its parameter's sizes, and
+// also its strides, unless there are codes: all arrays beside those are row-major.
 struct PackedArray {
   int32_t pack = -1;   // -1 if there is no such array
   int32_t dtype = 0;   // a DType
   int64_t offset = 0;  // in bytes
 };
 
-inline constexpr int kMaxArrays = 2 * kMaxStates + 2;
+inline constexpr int kMaxArrays = 2 * kMaxStates + 4;
 
 // `layout` has one for each parameter.
 struct PackedRow {
@@ -32,7 +33,7 @@ struct PackedRow {
 
 // `settings` has one for each group.
 struct PackedSettings {
-  double inputs[kMaxInputs] = {};  // a NaN stands for the next tensor of `scalars`
+  double inputs[kMaxInputs] = {};  // a NaN stands for the next tensor of `hyperparameters`
   double maximize = 0;
 };
 

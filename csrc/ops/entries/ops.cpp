@@ -29,8 +29,9 @@ const std::pair<std::string, Action> kOpsOfNoOneRule[] = {
      Action::kEncode},
     {"decode_state_(str codec, Tensor(a!)[] values, Tensor[] encoded, Tensor[] auxiliary) -> ()",
      Action::kDecode},
-    // Refuses what fused_step_ would, and changes nothing. A list that is empty is not looked at.
-    // It claims to write `gate`, so that a compiler keeps it, and runs it before what reads that.
+    // Refuses what fused_step_ would, and changes nothing. `grads`, `steps` and `hyperparameters`
+    // may be empty. It claims to write `gate`, so that a compiler keeps it, and runs it before what
+    // reads that.
     {"_check_step_(Tensor(z!) gate, str rule, Tensor[] params, Tensor[] grads, Tensor[] state, "
      "Tensor[] steps, " +
          kAnyStep + ", bool host_state=False, bool lacks_statistics=False) -> ()",

@@ -46,15 +46,13 @@ struct Op {
 const std::vector<Op>& optimizer_ops();
 const Op& op_named(const std::string& name);
 
+// Each op needs a kernel function of its own, and 11 are no rule's.
 inline constexpr int kMaxOps = kRuleCount + 11;
 
 // "exp_avgs" for "exp_avg".
 const char* state_list_name(int rule, int state);
 
 std::vector<Op> ops_in_deepspeeds_order();
-
-// Refuses a codec that is none of the weight's, or of that state of the rule.
-void expect_codecs_of(const char* op, int rule, const Codecs& codecs);
 
 // A call whose arguments have passed every check that needs no pass over their values.
 struct CheckedCall {

@@ -76,6 +76,26 @@ class Packs {
   std::vector<Operand> packs_;
 };
 
+// The same shape without gaps. It points into `strides`.
+View row_major(View like, std::vector<int64_t>& strides) {
+  strides.assign(like.rank, 1);
+  for (int64_t d = like.rank - 1; d > 0; --d) strides[d - 1] = strides[d] * like.size_data[d];
+  like.stride_data = strides.data();
+  like.extent = like.numel;
+  like.contiguous = true;
+  return like;
+}
+
+// Refuses a codec that is none of the weight's, or of that state of the rule.
+void expect_codecs_of(const char* op, int rule, const Codecs& codecs) {
+  bool fits = codecs.weight == Codec::kFloats || is_low_bits(codecs.weight);
+  for (int i = 0; const State& state : declaration(rule).states) {
+    const Codec codec = codecs.states[i++];
+    fits &= codec == Codec::kFloats || (state.name && codec == state.in_8_bits);
+  }
+  if (!fits) refuse(op, {"layout"}, "codecs that the rule takes", "others");
+}
+
 }  // namespace
 
 void add_packed_slots(Call& call, const Arguments& arguments, int rule) {
@@ -88,9 +108,12 @@ void add_packed_slots(Call& call, const Arguments& arguments, int rule) {
   const int64_t groups = Table<PackedSettings>(call, arguments[kSettings]).size;
 
   PackedRow row;
+  bool is_row_major;
+  std::vector<int64_t> strides;
   int64_t index = 0, used = 0, last_number = -1;
   const NextArray next = [&](Meaning meaning, const View& like) {
-    return packs.find({call.name_of_list(meaning), index}, row.arrays[used++], like);
+    return packs.find({call.name_of_list(meaning), index}, row.arrays[used++],
+                      is_row_major && !like.contiguous ? row_major(like, strides) : like);
   };
   for (; index < static_cast<int64_t>(layout.size); ++index, used = 0) {
     row = layout[index];
@@ -105,6 +128,7 @@ void add_packed_slots(Call& call, const Arguments& arguments, int rule) {
               .number = row.number,
               .format = {.codecs = row.codecs},
               .key = Key::kValue};
+    is_row_major = slot.format.has_codes();
     call.add(index, slot, next);
   }
 }

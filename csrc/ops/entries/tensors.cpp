@@ -25,7 +25,7 @@ const KnownDType& known_dtype(Handle tensor) {
       {aoti_torch_dtype_float64(), DType::kFloat64, "float64"},
       {aoti_torch_dtype_int32(), DType::kInt32, "int32"},
       {aoti_torch_dtype_int64(), DType::kInt64, "int64"},
-      {aoti_torch_dtype_bool(), DType::kByte, "bool"},
+      {aoti_torch_dtype_bool(), DType::kBool, "bool"},
       {aoti_torch_dtype_uint8(), DType::kByte, "uint8"},
       {aoti_torch_dtype_int8(), DType::kInt8, "int8"},
       {aoti_torch_dtype_int16(), DType::kInt16, "int16"},

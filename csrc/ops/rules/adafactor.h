@@ -19,50 +19,61 @@ struct AdafactorPasses {
   }
 
   template <class T>
-  struct Statistics {
+  struct Factoring {
+    GradFactor<T> unscale;
+    T least_mean;
+
+    TORCHOPS_INLINE explicit Factoring(const Hyperparameters<Rule>& s)
+        : unscale(s.call), least_mean(s["relative_step"] ? eps1<T>(s) : 0) {}
+
+    template <class V>
+    TORCHOPS_INLINE V row_factor(V statistic, V mean) const {
+      return sqrt(select(mean < V(least_mean), V(least_mean), mean)) / sqrt(statistic);
+    }
+
+    template <class V>
+    TORCHOPS_INLINE V column_factor(V statistic) const {
+      return V(1) / sqrt(statistic);
+    }
+  };
+
+  template <class T>
+  struct Statistics : Factoring<T> {
     static constexpr Roles kWrites = 0;
 
-    GradFactor<T> unscale;
-    T kept, taken, added, least_mean;
+    T kept, taken, added;
 
     TORCHOPS_INLINE Statistics(const Hyperparameters<Rule>& s, const TensorFacts& facts)
-        : unscale(s.call),
-          added(s["relative_step"] ? 0 : eps1<T>(s)),
-          least_mean(s["relative_step"] ? eps1<T>(s) : 0) {
+        : Factoring<T>(s), added(s["relative_step"] ? 0 : eps1<T>(s)) {
       const double share = ::pow(facts.step, s["beta2_decay"]);
       kept = 1 - share;
       taken = share;
     }
 
-    TORCHOPS_INLINE T advanced(T statistic, T mean_square) const {
-      return kept * statistic + taken * (mean_square + added);
+    template <class V>
+    TORCHOPS_INLINE V advanced(V statistic, V mean_square) const {
+      return V(kept) * statistic + V(taken) * (mean_square + V(added));
     }
-
-    TORCHOPS_INLINE T row_factor(T statistic, T mean) const {
-      return sqrt(mean < least_mean ? least_mean : mean) / sqrt(statistic);
-    }
-
-    TORCHOPS_INLINE T column_factor(T statistic) const { return 1 / sqrt(statistic); }
   };
 
   // The gradient over the root of its variance.
   template <class T>
-  struct Direction {
+  struct Direction : Factoring<T> {
     using Real = T;
     static constexpr bool kFactored = true, kManyRegisters = true;
 
-    GradFactor<T> unscale;
     T largest_factor;
 
     // The bound is finite in any case, so that a row without a gradient stays where it is.
-    TORCHOPS_INLINE explicit Direction(const Hyperparameters<Rule>& s) : unscale(s.call) {
+    TORCHOPS_INLINE explicit Direction(const Hyperparameters<Rule>& s) : Factoring<T>(s) {
       const double least = std::is_same_v<T, float> ? 0x1p-126 : 0x1p-1022;
       largest_factor = 1 / (s["relative_step"] && eps1<T>(s) > least ? eps1<T>(s) : least);
     }
 
     template <class V>
     TORCHOPS_INLINE V direction(const Element<V>& e) const {
-      return unscale(e.grad) * select(V(largest_factor) < e.factor, V(largest_factor), e.factor);
+      return this->unscale(e.grad) *
+             select(V(largest_factor) < e.factor, V(largest_factor), e.factor);
     }
   };
 

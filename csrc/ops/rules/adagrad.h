@@ -18,6 +18,7 @@ struct Adagrad {
     static constexpr Roles kReads = kRoleSet<kWeight, kGrad, kState0>;
     static constexpr Roles kWrites = kRoleSet<kWeight, kState0>;
     static constexpr int kSums = 0;
+    static constexpr StateCodecs kCodecs = kDeclaration.codecs();
 
     DecayedGradient<T> gradient;
     T step_size, eps;

@@ -20,7 +20,7 @@ struct MuonDirection {
     static constexpr Roles kReads = kRoleSet<kGrad, kState0>;
     static constexpr Roles kWrites = kRoleSet<kWeight, kState0>;
     static constexpr int kSums = 0;
-    static constexpr bool kFineCodes = true;
+    static constexpr StateCodecs kCodecs = kDeclaration.codecs();
 
     GradFactor<T> unscale;
     T kept, taken;

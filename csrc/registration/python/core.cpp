@@ -1,4 +1,6 @@
 #include <pybind11/stl.h>
+#include <sys/mman.h>
+#include <unistd.h>
 
 #include "ops/cpu/kernels.h"
 #include "ops/entries/ops.h"
@@ -73,7 +75,7 @@ py::list rules() {
       states.append(py::make_tuple(state.name, kCodecNames[int(state.in_8_bits)]));
     }
     all.append(py::make_tuple(declared.name, states, inputs, declared.op, declared.two_passes,
-                              declared.factored));
+                              declared.only_measures, declared.factored));
   }
   return all;
 }
@@ -95,7 +97,14 @@ py::dict ranges() {
   return py::dict("any"_a = exported(kAny), "non_negative"_a = exported(kNonNegative),
                   "rate"_a = exported(kRate), "positive"_a = exported(kPositive),
                   "bound"_a = exported(kBound), "step"_a = exported(kStep),
-                  "finite"_a = exported(kFinite));
+                  "finite"_a = exported(kFinite), "share"_a = exported(kShare));
+}
+
+// It is only advice, so a refusal does not matter.
+void advise_huge_pages(uintptr_t address, size_t bytes) {
+  const uintptr_t skipped = -address & (sysconf(_SC_PAGESIZE) - 1);
+  if (bytes > skipped)
+    madvise(reinterpret_cast<void*>(address + skipped), bytes - skipped, MADV_HUGEPAGE);
 }
 
 }  // namespace
@@ -103,6 +112,7 @@ py::dict ranges() {
 void bind_core(pybind11::module_& module) {
   module.def("rules", &rules);
   module.def("optimizer_ops", &ops);
+  module.def("advise_huge_pages", &advise_huge_pages);
   module.def("ranges", &ranges);
   module.def("register_kernel", [](const std::string& op, const std::string& dispatch_key) {
     register_host_kernel(dispatch_key, op, raise_in_python);

@@ -23,7 +23,7 @@ struct Described {
     static const std::pair<const char*, DType> known[] = {
         {"float32", DType::kFloat32}, {"bfloat16", DType::kBFloat16}, {"float16", DType::kFloat16},
         {"float64", DType::kFloat64}, {"int32", DType::kInt32},       {"int64", DType::kInt64},
-        {"bool", DType::kByte},       {"uint8", DType::kByte},        {"int8", DType::kInt8},
+        {"bool", DType::kBool},       {"uint8", DType::kByte},        {"int8", DType::kInt8},
         {"int16", DType::kInt16}};
     const bool is_cpu = device_type == "cpu";
     const auto type = static_cast<int32_t>(std::hash<std::string>()(device_type) | 1);

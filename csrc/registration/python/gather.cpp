@@ -6,6 +6,7 @@
 #include <algorithm>
 #include <cmath>
 #include <optional>
+#include <utility>
 #include <vector>
 
 #include "ops/common/prefetch.h"
@@ -18,7 +19,7 @@ namespace torchops {
 namespace {
 
 struct Unusual {
-  const char* reason;
+  std::string reason;
 };
 struct LacksState {};
 
@@ -138,36 +139,44 @@ struct StoredAs {
   struct Array {
     py::object key;
     DType dtype;
-    int64_t block;  // 0 for the step count, and 1 for an array that is like its parameter
+    int64_t block;                              // 1 for an array that is like its parameter
+    std::optional<std::vector<int64_t>> shape;  // of a step count or a statistic
   };
 
   Codecs codecs;
   std::vector<Array> arrays;
   std::vector<py::object> outdated_keys;
+  bool is_row_major = false;
 
   // See _C.pyi.
   StoredAs(const std::vector<std::string>& names, bool stochastic,
-           const std::vector<std::tuple<py::object, py::object, int64_t>>& given,
+           const std::vector<std::tuple<py::object, py::object, int64_t,
+                                        std::optional<std::vector<int64_t>>>>& given,
            std::vector<py::object> outdated)
       : outdated_keys(std::move(outdated)) {
+    if (names.size() > 1 + kMaxStates || given.size() > kMaxArrays)
+      throw py::value_error("too many arrays");
     for (size_t i = 0; i < names.size(); ++i) {
       const auto codec = Codec(std::ranges::find(kCodecNames, names[i]) - std::begin(kCodecNames));
       (i == 0 ? codecs.weight : codecs.states[i - 1]) = codec;
     }
     if (stochastic) codecs.stochastic = Stochastic::kAll16Bit;
     const StrictInspector inspector;
-    for (const auto& [key, example, block] : given) {
-      arrays.push_back({key, inspector.look(example).type(), block});
+    for (const auto& [key, example, block, shape] : given) {
+      arrays.push_back({key, inspector.look(example).type(), block, shape});
+      is_row_major |= block > 1;
     }
   }
 };
 
-// What Python has said of a parameter. It holds while that has the same dtype and size.
+// What Python has said of a parameter. It holds while that has the same dtype, shape and sharding.
 struct Known {
   DType dtype = DType::kNone;
-  int64_t numel = 0;
+  std::vector<int64_t> shape;
+  py::object spec;  // of a DTensor
   std::shared_ptr<const StoredAs> format;
   uint64_t rounding_key = 0;
+  int32_t sharding = 0;
 };
 
 // Those of a group's parameters. They hold while the group has the same options and place.
@@ -188,12 +197,16 @@ class Gatherer {
       keys_.push_back(
           {interned(key.substr(0, bracket)), bracket == key.npos ? -1 : key[bracket + 1] - '0'});
     }
+    for (GroupKey& key : keys_) {
+      for (const GroupKey& other : keys_) key.length += key.name.is(other.name);
+    }
   }
 
   py::object gather(py::handle groups, py::handle states, const py::list& packs,
-                    py::handle describe, py::handle chosen, bool with_grads) {
+                    py::handle describe, py::handle read_inputs, py::handle chosen,
+                    bool with_grads) {
     try {
-      return walk(groups, states, packs, describe, chosen, with_grads);
+      return walk(groups, states, packs, describe, read_inputs, chosen, with_grads);
     } catch (const Unusual& unusual) {
       return py::str(unusual.reason);
     } catch (const LacksState&) {
@@ -204,7 +217,8 @@ class Gatherer {
  private:
   struct GroupKey {
     py::str name;
-    int position;  // within a pair, or -1
+    int position;  // within a tuple, or -1
+    int length = 0;
   };
 
   // A group that takes part in the call.
@@ -215,7 +229,8 @@ class Gatherer {
 
   // A parameter on its way to a row.
   struct Entry {
-    py::object param, grad, state;
+    py::object param, grad, state;  // of a DTensor, the first two are this rank's shards
+    py::object dtensor, spec;
     int32_t share, index;
     Known* known;
     std::optional<Seen> seen;  // of the parameter
@@ -227,6 +242,23 @@ class Gatherer {
 
   void prefetch_tensor(py::handle object) const {
     if (object && inspector_.is_plain(object)) prefetch_metadata(object.ptr() + 1);
+  }
+
+  py::object spec_of(py::handle dtensor) const {
+    require(is_dtensor(dtensor), kOddTensor);
+    return dtensor.attr(spec_);
+  }
+
+  // By name, as importing DTensor would slow every other user's start.
+  static bool is_dtensor(py::handle object) {
+    return std::string_view(Py_TYPE(object.ptr())->tp_name) == "DTensor";
+  }
+
+  py::object shard_like(py::handle spec, py::handle grad) const {
+    const py::object own = spec_of(grad);
+    require(own.is(spec) || own.attr(placements_).equal(spec.attr(placements_)),
+            "a gradient is not sharded like its parameter");
+    return grad.attr(local_);
   }
 
   std::vector<Entry> list_entries(const std::vector<Share>& shares, py::handle states,
@@ -247,11 +279,17 @@ class Gatherer {
         auto param = py::reinterpret_borrow<py::object>(PyList_GET_ITEM(list, i));
         py::object state = cursor.pass(param), grad;
         if (with_grads && (grad = param.attr(grad_)).is_none()) continue;
+        py::object dtensor, spec;
+        if (!inspector_.is_plain(param)) {
+          spec = spec_of(dtensor = param);
+          param = dtensor.attr(local_);
+          if (grad) grad = shard_like(spec, grad);
+        }
         require(inspector_.is_plain(param) && (!grad || inspector_.is_plain(grad)), kOddTensor);
-        if (!state && !(state = entry_of(states, param))) throw LacksState{};
-        require(PyDict_CheckExact(state.ptr()), kOddState);
-        entries.push_back({std::move(param), std::move(grad), std::move(state), at,
-                           static_cast<int32_t>(i), &known->params[i]});
+        if (!state && !(state = entry_of(states, dtensor ? dtensor : param))) throw LacksState{};
+        require(PyDict_Check(state.ptr()), kOddState);
+        entries.push_back({std::move(param), std::move(grad), std::move(state), std::move(dtensor),
+                           std::move(spec), at, static_cast<int32_t>(i), &known->params[i]});
       }
     }
     return entries;
@@ -265,13 +303,15 @@ class Gatherer {
       prefetch(reinterpret_cast<PyDictObject*>(entry.state.ptr())->ma_keys, 3);
       const Seen& seen = *(entry.seen = inspector_.look(entry.param));
       require(is_floating(seen.type()), kOddTensor);
-      Known now{seen.type(), seen.numel()};
-      if (entry.known->dtype == now.dtype && entry.known->numel == now.numel) continue;
+      const Known& known = *entry.known;
+      if (known.dtype == seen.type() && seen.has_shape(known.shape) && known.spec.is(entry.spec))
+        continue;
+      Known now{seen.type(), {seen.shape, seen.shape + seen.ndim}, entry.spec};
       const Share& share = shares[entry.share];
       const py::object answer = describe(share.group, entry.index, share.known->first_number);
-      require(!answer.is_none(), "the native kernels do not know a group's precision options");
-      std::tie(now.format, now.rounding_key) =
-          answer.cast<std::pair<std::shared_ptr<StoredAs>, uint64_t>>();
+      if (py::isinstance<py::str>(answer)) throw Unusual{answer.cast<std::string>()};
+      std::tie(now.format, now.rounding_key, now.sharding) =
+          answer.cast<std::tuple<std::shared_ptr<StoredAs>, uint64_t, int32_t>>();
       *entry.known = now;
       has_asked = true;
     }
@@ -284,17 +324,21 @@ class Gatherer {
         prefetch((entry.arrays[i++] = PyDict_GetItem(entry.state.ptr(), array.key.ptr())).ptr());
       }
     }
-    for (const Entry& entry : entries) {
-      for (const py::handle array : entry.arrays) prefetch_tensor(array);
+    for (Entry& entry : entries) {
+      for (py::handle& array : entry.arrays) {
+        // The DTensor keeps its shard alive.
+        if (entry.dtensor && array && is_dtensor(array)) array = py::object(array.attr(local_));
+        prefetch_tensor(array);
+      }
     }
   }
 
   py::object walk(py::handle groups, py::handle states, const py::list& all_packs,
-                  py::handle describe, py::handle chosen, bool with_grads) {
+                  py::handle describe, py::handle read_inputs, py::handle chosen, bool with_grads) {
     require(PyList_CheckExact(groups.ptr()), kOddGroup);
     std::vector<PackedSettings> settings;
     std::vector<Share> shares;
-    py::list scalars, params, grads;
+    py::list scalars, params, grads, dtensors, shardings;
     std::optional<double> max_grad_norm;
     known_.resize(py::len(groups));
     int32_t first_number = 0;
@@ -307,7 +351,7 @@ class Gatherer {
       }
       const py::object group = py::reinterpret_borrow<py::list>(groups)[number_of_group];
       require(PyDict_CheckExact(group.ptr()), kOddGroup);
-      settings.push_back(read_settings(group, scalars));
+      settings.push_back(read_settings(group, read_inputs, scalars));
       const py::object members = option(group, params_);
       require(PyList_CheckExact(members.ptr()), kOddGroup);
       KnownGroup& known = known_.at(number_of_group);
@@ -339,18 +383,22 @@ class Gatherer {
         place_state(layout.emplace_back(PackedRow{entry.share, number}), entry, packs);
         params.append(entry.param);
         if (with_grads) grads.append(entry.grad);
+        if (entry.dtensor) dtensors.append(entry.dtensor);
+        shardings.append(entry.known->sharding);
       }
     }
     return py::make_tuple(params, grads, packs.needed, as_bytes(layout), as_bytes(settings),
-                          scalars);
+                          scalars, dtensors, shardings);
   }
 
-  PackedSettings read_settings(py::handle group, py::list& scalars) const {
+  PackedSettings read_settings(py::handle group, py::handle read_inputs, py::list& scalars) const {
     PackedSettings settings{.maximize = number(option(group, maximize_))};
+    const py::object inputs = read_inputs.is_none() ? py::object() : read_inputs(group);
     for (size_t i = 0; i < keys_.size(); ++i) {
-      py::object value = option(group, keys_[i].name);
-      if (keys_[i].position >= 0) {
-        require((PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) && py::len(value) == 2,
+      py::object value = inputs ? inputs[py::int_(i)] : option(group, keys_[i].name);
+      if (!inputs && keys_[i].position >= 0) {
+        require((PyTuple_Check(value.ptr()) || PyList_Check(value.ptr())) &&
+                    std::cmp_equal(py::len(value), keys_[i].length),
                 kOddGroup);
         value = py::reinterpret_borrow<py::object>(
             PySequence_Fast_GET_ITEM(value.ptr(), keys_[i].position));
@@ -383,14 +431,19 @@ class Gatherer {
     const StoredAs& format = *entry.known->format;
     const Seen& param = *entry.seen;
     for (size_t i = 0; i < format.arrays.size(); ++i) {
-      const auto& [key, dtype, block] = format.arrays[i];
+      const auto& [key, dtype, block, shape] = format.arrays[i];
       if (!entry.arrays[i] || entry.arrays[i].is_none()) throw LacksState{};
       const Seen array = inspector_.look(entry.arrays[i]);
       if (array.type() != dtype) throw LacksState{};
       require(array.device == param.device, "a state is on another device than its parameter");
-      const int64_t length = block == 0 ? 1 : (param.numel() + block - 1) / block;
-      require(block == 1 ? array.is_laid_out_like(param)
-                         : array.numel() == length && array.is_contiguous(),
+      const bool is_like_param = !shape && block == 1;
+      const bool has_size =
+          is_like_param    ? array.has_shape(entry.known->shape)
+          : shape && i > 0 ? array.has_shape(*shape)
+                           : array.numel() == (shape ? 1 : (param.numel() + block - 1) / block);
+      // See Note [Element order].
+      const bool follows_param = is_like_param && !format.is_row_major;
+      require(has_size && (follows_param ? array.is_laid_out_like(param) : array.is_contiguous()),
               kOddState);
       row.arrays[i] = packs.place(entry.arrays[i], array);
     }
@@ -408,6 +461,8 @@ class Gatherer {
   const StrictInspector inspector_;
   std::vector<GroupKey> keys_;
   std::vector<KnownGroup> known_;
+  const py::str local_ = interned("_local_tensor"), spec_ = interned("_spec"),
+                placements_ = interned("placements");
   const py::str grad_ = interned("grad"), params_ = interned("params"),
                 maximize_ = interned("maximize"), max_grad_norm_ = interned("max_grad_norm");
 };
@@ -417,7 +472,8 @@ class Gatherer {
 void bind_gather(py::module_& module) {
   py::class_<StoredAs, std::shared_ptr<StoredAs>>(module, "StoredAs")
       .def(py::init<std::vector<std::string>, bool,
-                    std::vector<std::tuple<py::object, py::object, int64_t>>,
+                    std::vector<std::tuple<py::object, py::object, int64_t,
+                                           std::optional<std::vector<int64_t>>>>,
                     std::vector<py::object>>());
   py::class_<Gatherer>(module, "Gatherer")
       .def(py::init<std::string, std::vector<py::object>>())

@@ -5,7 +5,9 @@
 #include <ATen/dlpack.h>
 #include <pybind11/pybind11.h>
 
+#include <algorithm>
 #include <optional>
+#include <span>
 #include <string>
 #include <string_view>
 
@@ -38,6 +40,10 @@ struct Seen : DLTensor {
     int64_t count = 1;
     for (int d = 0; d < ndim; ++d) count *= shape[d];
     return count;
+  }
+
+  bool has_shape(std::span<const int64_t> wanted) const {
+    return std::ranges::equal(std::span(shape, ndim), wanted);
   }
 
   bool is_laid_out_like(const Seen& other) const {

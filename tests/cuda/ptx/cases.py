@@ -14,6 +14,7 @@ from tests.support.training import OPTIMIZERS, SEVEN_BYTES, WITH_A_PACKED_STEP
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._declarations import COMPUTING_OPS
+from torchops_ds._step.execute import find_controls
 from torchops_ds.optim import FusedAdam, FusedLamb
 
 from .assembler import UnknownPtx
@@ -160,7 +161,8 @@ def test_a_replay_reads_the_scalars_and_counts_of_its_own_time(kind):
     plan = captured._executor.plan()
     tables = {"layout": plan.layout.data_ptr(), "settings": plan.settings.data_ptr()}
     with controlled(capturing=True, scalars_on_device=True, **tables):
-        captured._executor.run(plan, {"found_inf": found_inf}, captured._context.reports.of_params)
+        controls = find_controls(captured._context, plan, {"found_inf": found_inf}, None)
+        captured._executor.run(plan, controls, captured._context.reports.of_params)
     for rate, skipped in [(0.2, 0), (0.3, 1), (0.05, 0)]:
         lr.fill_(rate)
         found_inf.fill_(skipped)

@@ -39,6 +39,7 @@ void run(Launch& launch) {
     launch.run_block(launch.blocks - (controls.backwards ? i + 1 : count - i), controls.backwards);
   }
   controls.instructions += std::exchange(launch.instructions, 0);
+  controls.accesses += std::exchange(launch.accesses, 0);
 }
 
 void launch(const std::string& name, Dimensions grid, Dimensions block, const char* argument) {

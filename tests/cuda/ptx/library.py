@@ -37,6 +37,7 @@ class Controls(ctypes.Structure):
             "allocations",
             "nanoseconds",  # while the device was current: planning and launching
             "instructions",  # summed over the threads
+            "accesses",  # the loads and stores among them, of global memory
         )
     ]
 

@@ -57,6 +57,7 @@ char* Warp::reach(Space space, uint64_t address, int bytes, int lane, bool write
                          : space != Space::kArguments &&
                                (write ? launch.writable : launch.readable).holds(address, bytes);
   if (!legal) throw Fault(write ? "illegal address in a store" : "illegal address in a load");
+  launch.accesses += into_arguments >= launch.arguments.size();
   return reinterpret_cast<char*>(address);
 }
 

@@ -97,6 +97,7 @@ struct Launch {
   int threads;
   Ranges readable, writable;
   int64_t instructions = 0;  // that all its threads have run
+  int64_t accesses = 0;
 
   void run_block(int64_t block, bool backwards);
 };

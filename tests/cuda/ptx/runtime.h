@@ -9,7 +9,7 @@
 struct Controls {
   int64_t scalars_on_device, layout, settings, views_elsewhere, failing_allocation;
   int64_t backwards, capturing, last_blocks_only, dry;
-  int64_t launches, argument_bytes, waits, allocations, nanoseconds, instructions;
+  int64_t launches, argument_bytes, waits, allocations, nanoseconds, instructions, accesses;
 };
 
 extern "C" EXPORTED Controls controls;

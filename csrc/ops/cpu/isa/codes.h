@@ -14,33 +14,35 @@ class DecodedBlock {
   }
 
   // `index` is that of the block's first element.
-  template <Roles kRoles, bool kFine>
-  TORCHOPS_INLINE void decode(const Span& span, int64_t index) {
-    for_each_state<kRoles>(span, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
-      const char* codes = span.data[kState0 + state] + index;
-      const int scale = span.scales[state][index / kCodeBlock];
-      Halves* values = values_[state];
-      if constexpr (kFine) return decode_fine(codes, scale, values);
-      if (any_lane(largest_bytes<kCodeBlock>(codes, ~codec.top()) == 0xff)) [[unlikely]] {
-        return decode_with_infinities(codec, codes, scale, values);
-      }
-      decode_block<false>(codec, codes, scale, values);
-    });
+  template <class Rule>
+  TORCHOPS_INLINE void decode(const Span& span, const Format& format, int64_t index) {
+    for_each_state<Rule::kReads>(
+        format, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
+          const char* codes = span.data[kState0 + state] + index;
+          const int scale = span.scales[state][index / kCodeBlock];
+          Halves* values = values_[state];
+          if (has_fine_codes<Rule>(Role(kState0 + state))) return decode_fine(codes, scale, values);
+          if (any_lane(largest_bytes<kCodeBlock>(codes, ~codec.top()) == 0xff)) [[unlikely]] {
+            return decode_with_infinities(codec, codes, scale, values);
+          }
+          decode_block<false>(codec, codes, scale, values);
+        });
   }
 
-  template <Roles kRoles, bool kFine>
-  TORCHOPS_INLINE void encode(const Span& span, int64_t index) const {
-    for_each_state<kRoles>(span, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
-      const Halves* values = values_[state];
-      char* codes = span.data[kState0 + state] + index;
-      uint8_t& scale = span.scales[state][index / kCodeBlock];
-      if constexpr (kFine) {
-        scale = FineCodec::scale(largest_rank(values));
-        encode_fine(values, scale, span.random, index, codes);
-      } else if (!encode_ordinary(codec, values, scale, codes)) [[unlikely]] {
-        encode_any(codec, values, scale, span.random, index, codes);
-      }
-    });
+  template <class Rule>
+  TORCHOPS_INLINE void encode(const Span& span, const Format& format, int64_t index) const {
+    for_each_state<Rule::kWrites>(
+        format, [&](int state, CoarseCodec codec) __attribute__((always_inline)) {
+          const Halves* values = values_[state];
+          char* codes = span.data[kState0 + state] + index;
+          uint8_t& scale = span.scales[state][index / kCodeBlock];
+          if (has_fine_codes<Rule>(Role(kState0 + state))) {
+            scale = FineCodec::scale(largest_rank(values));
+            encode_fine(values, scale, span.random, index, codes);
+          } else if (!encode_ordinary(codec, values, scale, codes)) [[unlikely]] {
+            encode_any(codec, values, scale, span.random, index, codes);
+          }
+        });
   }
 
  private:
@@ -138,11 +140,11 @@ class DecodedBlock {
   }
 
   template <Roles kRoles, class Work>
-  TORCHOPS_INLINE static void for_each_state(const Span& span, const Work& work) {
+  TORCHOPS_INLINE static void for_each_state(const Format& format, const Work& work) {
 #pragma GCC unroll 4
     for (int state = 0; state < kMaxStates; ++state) {
       if (!contains(kRoles, Role(kState0 + state))) continue;
-      const Codec codec = span.format.codecs.states[state];
+      const Codec codec = format.codecs.states[state];
       if (codec == Codec::kUnsignedCodes) {
         work(state, CoarseCodec{false});
       } else if (codec != Codec::kFloats) {
@@ -155,14 +157,14 @@ class DecodedBlock {
 };
 
 // For the loops that test their format as they go: one copy serves them all.
-template <Roles kRoles, bool kFine>
+template <class Rule>
 __attribute__((noinline)) void decode_apart(DecodedBlock& block, const Span& span, int64_t index) {
-  block.decode<kRoles, kFine>(span, index);
+  block.decode<Rule>(span, span.format, index);
 }
 
-template <Roles kRoles, bool kFine>
+template <class Rule>
 __attribute__((noinline)) void encode_apart(DecodedBlock& block, const Span& span, int64_t index) {
-  block.encode<kRoles, kFine>(span, index);
+  block.encode<Rule>(span, span.format, index);
 }
 
 }  // namespace

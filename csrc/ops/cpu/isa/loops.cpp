@@ -3,6 +3,7 @@
 
 #include "ops/common/element.h"
 #include "ops/common/prefetch.h"
+#include "ops/cpu/isa/factors.h"
 #include "ops/cpu/isa/memory.h"
 
 namespace torchops::cpu {
@@ -24,12 +25,9 @@ struct AnyFormat {
   TORCHOPS_INLINE static Format get(const Span& span) { return span.format; }
 };
 
-// A `state` of kInt8 stands for codes of any kind.
 constexpr Format format_of(DType weight, DType grad, DType state, Codec low_bits = Codec::kFloats,
                            DType copy = kNone) {
-  const Codec codec = state == kInt8 ? Codec::kCodes : Codec::kFloats;
-  return {{weight, grad, state, state, state, state, copy},
-          {low_bits, {codec, codec, codec, codec}}};
+  return {{weight, grad, state, state, state, state, copy}, {low_bits}};
 }
 
 constexpr Format stochastic(Format format) {
@@ -43,25 +41,42 @@ constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
 constexpr Format kStochastic = stochastic(kAllBFloat16);
 constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, Codec::kMaster, kBFloat16);
 constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, Codec::kFloats, kFloat32);
-constexpr Format kSevenBytes = format_of(kBFloat16, kBFloat16, kInt8, Codec::kExtra8Bits, kInt8);
-constexpr Format kStochasticCodes = stochastic(format_of(kBFloat16, kBFloat16, kInt8));
-constexpr Format kFloat32Codes = format_of(kFloat32, kFloat32, kInt8);
 constexpr Format kWideSums = format_of(kFloat32, kBFloat16, kFloat32);
 constexpr Format kSplitMaster =
     format_of(kBFloat16, kBFloat16, kFloat32, Codec::kExtra16Bits, DType::kInt16);
 constexpr Format kSplitFloats = format_of(kBFloat16, kFloat32, kFloat32, Codec::kExtra8Bits, kInt8);
 
+template <class Rule>
+constexpr Format with_codes(Format format) {
+  return in_8_bits(format, kCodecsOf<Rule>, Rule::kReads | Rule::kWrites);
+}
+
+template <class Rule>
+constexpr Format kSevenBytes =
+    with_codes<Rule>(format_of(kBFloat16, kBFloat16, kNone, Codec::kExtra8Bits, kInt8));
+template <class Rule>
+constexpr Format kSixBytes = with_codes<Rule>(kStochastic);
+template <class Rule>
+constexpr Format kFloat32Codes = with_codes<Rule>(kAllFloat32);
+
+constexpr Format with_first_codec(Codec codec) {
+  return in_8_bits(kAllFloat32, state_codecs(codec), kRoleSet<kState0>);
+}
+
 template <class Source>
 constexpr bool kStreamsCopy = std::is_same_v<Source, FixedFormat<kCopied>>;
 
-template <class T, class Source>
-using MemoryFor = std::conditional_t<
-    std::is_same_v<Source, FixedFormat<kStochastic>> ||
-        std::is_same_v<Source, FixedFormat<kSevenBytes>> ||
-        std::is_same_v<Source, FixedFormat<kStochasticCodes>> ||
-        (std::is_same_v<Source, FixedFormat<kAllBFloat16>> && !kNarrowsBFloat16InHardware),
-    EvenOddMemory<Source>,
-    std::conditional_t<kStreamsCopy<Source>, StreamedCopyMemory<Source>, OrderedMemory<T, Source>>>;
+template <class Source, Format... kFormats>
+constexpr bool kIsAmong = (std::is_same_v<Source, FixedFormat<kFormats>> || ...);
+
+template <class Rule, class Source>
+using MemoryFor =
+    std::conditional_t<!ReadsFactors<Rule> &&
+                           (kIsAmong<Source, kStochastic, kSevenBytes<Rule>, kSixBytes<Rule>> ||
+                            (kIsAmong<Source, kAllBFloat16> && !kNarrowsBFloat16InHardware)),
+                       EvenOddMemory<Source>,
+                       std::conditional_t<kStreamsCopy<Source>, StreamedCopyMemory<Source>,
+                                          OrderedMemory<typename Rule::Real, Source>>>;
 
 // Hardware prefetchers stop at each page, and with five streams that is often. A pass with few
 // streams must look further ahead to have as many bytes on their way.
@@ -77,7 +92,7 @@ TORCHOPS_INLINE void prefetch_ahead(const Span& span, const Format& format, int6
     if (!contains(roles, Role(role))) continue;
     const int width = size_of(format.dtypes[role]);
     const auto ahead =
-        reinterpret_cast<uintptr_t>(span.data[role]) + index * width + kPrefetchBytes<Rule>;
+        reinterpret_cast<uintptr_t>(span.to_prefetch[role]) + index * width + kPrefetchBytes<Rule>;
 #pragma GCC unroll 8
     for (int byte = 0; byte < count * width; byte += kCacheLine) {
       __builtin_prefetch(reinterpret_cast<const void*>(ahead + byte));
@@ -102,53 +117,33 @@ TORCHOPS_INLINE T fold(const Pair<T>* partials) {
   return lanes[0];
 }
 
-// Those of the tile that starts at `tile`, with zeros for its padding.
-template <class T>
-__attribute__((noinline)) void fill_factors(const Span& span, int64_t tile, T* to) {
-  using V = Vector<T>;
-  const int64_t left = span.end - span.first - tile, count = left < kTile ? left : kTile;
-  FactorCursor<T> cursor(*span.factors, span.first + tile);
-  for (int64_t done = 0, run; done < count; done += run, cursor.advance(run)) {
-    run = cursor.left_in_row() < count - done ? cursor.left_in_row() : count - done;
-    const T of_row = cursor.row_factor(), *of_columns = cursor.column_factors();
-    int64_t i = 0;
-    for (; i + V::kLanes <= run; i += V::kLanes) {
-      (V(of_row) * V::load(of_columns + i)).store(to + done + i);
-    }
-    for (; i < run; ++i) to[done + i] = of_row * of_columns[i];
-  }
-  memset(to + count, 0, (-count & (kBlock - 1)) * sizeof(T));
-}
-
 template <class Rule, class Source>
 __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_span,
                                     double* sums) {
   using T = typename Rule::Real;
   using V = Pair<T>;
-  using Memory =
-      std::conditional_t<ReadsFactors<Rule>, OrderedMemory<T, Source>, MemoryFor<T, Source>>;
+  using Memory = MemoryFor<Rule, Source>;
   constexpr int kParts = kBlock / V::kLanes;
   constexpr int kSums = Rule::kSums;
   // Local copies, so the compiler knows that no store changes them.
   const Rule rule = shared_rule;
   const Span span = shared_span;
-  constexpr Roles kDecoded = Rule::kReads & kStateRoles, kEncoded = Rule::kWrites & kStateRoles;
-  constexpr bool kFine = HasFineCodes<Rule>;
   const bool has_codes = std::is_same_v<T, float> && Source::get(span).has_codes();
   const int stride = has_codes ? kCodeBlock : kBlock;
   DecodedBlock decoded;
-  [[maybe_unused]] alignas(kVectorBytes) T factors[ReadsFactors<Rule> ? kTile : 1];
+  [[maybe_unused]] std::conditional_t<ReadsFactors<Rule>, TileFactors<Rule>, int> maker;
+  [[maybe_unused]] const T* factors;
 
   for (int64_t tile = 0; tile < span.count; tile += kTile) {
     const int64_t end = tile + kTile < span.count ? tile + kTile : span.count;
     V partials[kSums + 1][kParts] = {};
-    if constexpr (ReadsFactors<Rule>) fill_factors(shared_span, tile, factors);
+    if constexpr (ReadsFactors<Rule>) factors = maker.make(shared_rule, shared_span, tile);
     for (int64_t first = tile; first < end; first += stride) {
       prefetch_ahead<Rule>(span, kStreamsCopy<Source> ? kAllFloat32 : Source::get(span), first,
                            stride);
       if (has_codes) {
-        Source::kFixed ? decoded.decode<kDecoded, kFine>(span, first)
-                       : decode_apart<kDecoded, kFine>(decoded, shared_span, first);
+        Source::kFixed ? decoded.decode<Rule>(span, Source::get(span), first)
+                       : decode_apart<Rule>(decoded, shared_span, first);
       }
       const int64_t last = has_codes && end < first + stride ? end : first + stride;
       for (int64_t block = first; block < last; block += kBlock) {
@@ -167,8 +162,8 @@ __attribute__((noinline)) void loop(const Rule& shared_rule, const Span& shared_
         }
       }
       if (has_codes) {
-        Source::kFixed ? decoded.encode<kEncoded, kFine>(span, first)
-                       : encode_apart<kEncoded, kFine>(decoded, shared_span, first);
+        Source::kFixed ? decoded.encode<Rule>(span, Source::get(span), first)
+                       : encode_apart<Rule>(decoded, shared_span, first);
       }
     }
     for (int sum = 0; sum < kSums; ++sum) sums[sum] += fold<Memory>(partials[sum]);
@@ -187,13 +182,13 @@ bool try_fixed(const Rule& rule, const Span& span, double* sums) {
   }
   bool rounds = false;
   for (int role = 0; role < kRoleCount; ++role) {
-    if (format.is_code(Role(role)) && kFormat.is_code(Role(role))) continue;
     if (contains(kRoles, Role(role)) && format.dtypes[role] != kFormat.dtypes[role]) return false;
-    rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16;
+    const bool is_split = role == kWeight && kFormat.has_extra_bits();
+    rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16 && !is_split;
   }
   const bool rounds_alike =
       format.rounds_at_random(kBFloat16) == kFormat.rounds_at_random(kBFloat16);
-  if (rounds && !kFormat.has_extra_bits() && !rounds_alike) return false;
+  if (rounds && !rounds_alike) return false;
   loop<Rule, FixedFormat<kFormat>>(rule, span, sums);
   return true;
 }
@@ -205,7 +200,10 @@ void run(const Rule& rule, const Span& span, double* sums) {
   } else if constexpr (Converts<Rule>) {
     constexpr bool kOfWeights = std::is_same_v<Rule, EncodeWeight::Pass<float>> ||
                                 std::is_same_v<Rule, DecodeWeight::Pass<float>>;
-    if (try_fixed<kOfWeights ? kSplitFloats : kFloat32Codes>(rule, span, sums)) return;
+    if (try_fixed<kOfWeights ? kSplitFloats : kFloat32Codes<Rule>>(rule, span, sums)) return;
+    if constexpr (!kOfWeights && !HasFineCodes<Rule>) {
+      if (try_fixed<with_first_codec(Codec::kUnsignedCodes)>(rule, span, sums)) return;
+    }
   } else if constexpr (std::is_same_v<Rule, RowSquares<float>>) {
     if (try_fixed<kAllFloat32>(rule, span, sums)) return;
     if (try_fixed<kWideSums>(rule, span, sums)) return;
@@ -214,13 +212,15 @@ void run(const Rule& rule, const Span& span, double* sums) {
     if (try_fixed<kAllBFloat16>(rule, span, sums)) return;
     if constexpr (Rule::kWrites != 0) {
       if (try_fixed<kStochastic>(rule, span, sums)) return;
+    }
+    if constexpr (contains(Rule::kReads | Rule::kWrites, kWeight)) {
       if (try_fixed<kMastered>(rule, span, sums)) return;
+      if (try_fixed<kSevenBytes<Rule>>(rule, span, sums)) return;
+      if (try_fixed<kSplitMaster>(rule, span, sums)) return;
     }
     if constexpr (contains(Rule::kReads, kState0) && Rule::kWrites != 0) {
-      if (try_fixed<kSevenBytes>(rule, span, sums)) return;
-      if (try_fixed<kStochasticCodes>(rule, span, sums)) return;
-      if (try_fixed<kFloat32Codes>(rule, span, sums)) return;
-      if (try_fixed<kSplitMaster>(rule, span, sums)) return;
+      if (try_fixed<kSixBytes<Rule>>(rule, span, sums)) return;
+      if (try_fixed<kFloat32Codes<Rule>>(rule, span, sums)) return;
     }
     if constexpr (requires { Rule::kOftenCopies; }) {
       const bool aligned = reinterpret_cast<uintptr_t>(span.data[kCopy]) % kVectorBytes == 0;

@@ -24,10 +24,10 @@ constexpr int kVectorBytes = 32;
 constexpr int kVectorBytes = 16;
 #endif
 
-template <class T>
+template <class T, int kBytes = kVectorBytes>
 struct Vector {
-  typedef T Raw __attribute__((vector_size(kVectorBytes)));
-  static constexpr int kLanes = kVectorBytes / sizeof(T);
+  typedef T Raw __attribute__((vector_size(kBytes)));
+  static constexpr int kLanes = kBytes / sizeof(T);
 
   struct Mask {
     decltype(Raw{} < Raw{}) raw;
@@ -56,6 +56,15 @@ struct Vector {
     Raw raw;
     memcpy(&raw, address, sizeof raw);
     return of(raw);
+  }
+
+  // Reads no more than `count` values. The other lanes get 1.
+  TORCHOPS_INLINE static Vector load_at_most(const T* address, int64_t count) {
+    if (count >= kLanes) [[likely]]
+      return load(address);
+    Vector vector(1);
+    for (int lane = 0; lane < count; ++lane) vector.raw[lane] = address[lane];
+    return vector;
   }
 
   TORCHOPS_INLINE void store(void* address) const { memcpy(address, &raw, sizeof raw); }
