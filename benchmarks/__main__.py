@@ -32,7 +32,7 @@ SUITES = [
     "swapping",
     "swapped_adam",
 ]
-ON_REQUEST: list[str] = ["gpu"]
+ON_REQUEST: list[str] = ["gpu", "quality"]
 
 
 def main() -> None:

@@ -15,7 +15,7 @@ Reader = Callable[[slice], Tensor]
 """Gives a run of the elements of this rank's shard, in row-major order."""
 Shape = Callable[[torch.Size], Sequence[int]]
 
-RUN = 1 << 19
+RUN = 1 << 18
 """Conversions take so many elements at a time, and so their temporaries do not count."""
 
 

@@ -34,7 +34,7 @@ Seed = int | str | None
 _SEQUENCES = 2**31
 _EACH, _DIGITS = "each:", 8
 _ONE_FOR_EACH = re.compile(_EACH + "([0-7][0-9a-f]{7})+")
-_RUN_ON_A_CPU, _RUN_ELSEWHERE = 1 << 19, 1 << 21
+_RUN_ON_A_CPU, _RUN_ELSEWHERE = 1 << 18, 1 << 21
 
 
 def check(owner: str, seed: Any) -> None:

@@ -41,7 +41,16 @@ struct Span {
   int64_t first, end;
 };
 
-// Calls visit(rows, columns). They are constants for the usual kernels of convolutions.
+// Calls visit(columns), with a constant for the usual lengths of convolutions' kernels.
+template <class Visit>
+TORCHOPS_INLINE void with_columns(const Factors& factors, const Visit& visit) {
+  if (factors.columns == 1) return visit(Constant<1>());
+  if (factors.columns == 2) return visit(Constant<2>());
+  if (factors.columns == 3) return visit(Constant<3>());
+  visit(factors.columns);
+}
+
+// Calls visit(rows, columns) in the same way.
 template <class Visit>
 TORCHOPS_INLINE void with_shape(const Factors& factors, const Visit& visit) {
   const auto is_square = [&](int64_t size) __attribute__((always_inline)) {
@@ -49,7 +58,8 @@ TORCHOPS_INLINE void with_shape(const Factors& factors, const Visit& visit) {
   };
   if (is_square(1)) return visit(Constant<1>(), Constant<1>());
   if (is_square(3)) return visit(Constant<3>(), Constant<3>());
-  visit(factors.rows, factors.columns);
+  with_columns(factors,
+               [&](auto columns) __attribute__((always_inline)) { visit(factors.rows, columns); });
 }
 
 // A pass over one row, whose "weights" are the sums of the columns. See Note [Factored rules].

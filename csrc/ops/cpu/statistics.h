@@ -115,7 +115,9 @@ class FactorMaker {
     T sums[kWide + 4] = {};
     for (int64_t row = top + first, count; row < end; row += count) {
       count = std::min(kSquares / own.columns, end - row);
-      sum_short_rows<true>(rule, slot, row, 1, count, own.columns, sums);
+      with_columns(own, [&](auto columns) {
+        sum_short_rows<true>(rule, slot, row, 1, count, columns, sums);
+      });
     }
     std::copy_n(sums, own.columns, column_sums);
   }

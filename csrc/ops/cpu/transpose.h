@@ -3,11 +3,11 @@
 
 #include <cstdint>
 #include <cstring>
-#include <utility>
 
-#include "ops/common/inline.h"
+#include "ops/cpu/shuffle.h"
 
 namespace torchops::cpu {
+namespace {
 
 template <class Item>
 class Transposer {
@@ -41,19 +41,14 @@ class Transposer {
   static constexpr int kSide = 16 / sizeof(Item);
   typedef Item Line __attribute__((vector_size(16)));
 
-  // The lanes of a and b in turn, from kFirst on.
-  template <int kFirst, int... kLanes>
-  TORCHOPS_INLINE static Line zip(Line a, Line b, std::integer_sequence<int, kLanes...>) {
-#if __has_builtin(__builtin_shufflevector)
-    return __builtin_shufflevector(a, b, (kFirst + kLanes / 2 + kLanes % 2 * kSide)...);
-#else
-    return __builtin_shuffle(a, b, Line{Item(kFirst + kLanes / 2 + kLanes % 2 * kSide)...});
-#endif
-  }
+  // The lanes of two lines in turn, from kFirst on.
+  template <int kFirst>
+  struct Zip {
+    static constexpr int of(int lane) { return kFirst + lane / 2 + lane % 2 * kSide; }
+  };
 
   TORCHOPS_INLINE static void square(Item* to, int64_t to_stride, const Item* from,
                                      int64_t from_stride) {
-    constexpr std::make_integer_sequence<int, kSide> kAll;
     Line lines[kSide], zipped[kSide];
 #pragma GCC unroll 16
     for (int i = 0; i < kSide; ++i) memcpy(&lines[i], from + i * from_stride, sizeof(Line));
@@ -61,8 +56,8 @@ class Transposer {
     for (int round = 1; round < kSide; round *= 2) {
 #pragma GCC unroll 8
       for (int i = 0; i < kSide / 2; ++i) {
-        zipped[2 * i] = zip<0>(lines[i], lines[i + kSide / 2], kAll);
-        zipped[2 * i + 1] = zip<kSide / 2>(lines[i], lines[i + kSide / 2], kAll);
+        zipped[2 * i] = shuffled<Zip<0>>(lines[i], lines[i + kSide / 2]);
+        zipped[2 * i + 1] = shuffled<Zip<kSide / 2>>(lines[i], lines[i + kSide / 2]);
       }
 #pragma GCC unroll 16
       for (int i = 0; i < kSide; ++i) lines[i] = zipped[i];
@@ -72,4 +67,5 @@ class Transposer {
   }
 };
 
+}  // namespace
 }  // namespace torchops::cpu

@@ -30,8 +30,8 @@ constexpr Format format_of(DType weight, DType grad, DType state, Codec low_bits
   return {{weight, grad, state, state, state, state, copy}, {low_bits}};
 }
 
-constexpr Format stochastic(Format format) {
-  format.codecs.stochastic = Stochastic::kBFloat16;
+constexpr Format stochastic(Format format, Stochastic which = Stochastic::kBFloat16) {
+  format.codecs.stochastic = which;
   return format;
 }
 
@@ -40,8 +40,10 @@ constexpr Format kAllFloat64 = format_of(kFloat64, kFloat64, kFloat64);
 constexpr Format kAllBFloat16 = format_of(kBFloat16, kBFloat16, kBFloat16);
 constexpr Format kStochastic = stochastic(kAllBFloat16);
 constexpr Format kMastered = format_of(kFloat32, kBFloat16, kFloat32, Codec::kMaster, kBFloat16);
+constexpr Format kHalf = stochastic(format_of(kFloat16, kFloat16, kFloat32), Stochastic::kAll16Bit);
 constexpr Format kCopied = format_of(kFloat32, kFloat32, kFloat32, Codec::kFloats, kFloat32);
 constexpr Format kWideSums = format_of(kFloat32, kBFloat16, kFloat32);
+constexpr Format kWideSumsOfHalves = format_of(kFloat32, kFloat16, kFloat32);
 constexpr Format kSplitMaster =
     format_of(kBFloat16, kBFloat16, kFloat32, Codec::kExtra16Bits, DType::kInt16);
 constexpr Format kSplitFloats = format_of(kBFloat16, kFloat32, kFloat32, Codec::kExtra8Bits, kInt8);
@@ -71,9 +73,8 @@ constexpr bool kIsAmong = (std::is_same_v<Source, FixedFormat<kFormats>> || ...)
 
 template <class Rule, class Source>
 using MemoryFor =
-    std::conditional_t<!ReadsFactors<Rule> &&
-                           (kIsAmong<Source, kStochastic, kSevenBytes<Rule>, kSixBytes<Rule>> ||
-                            (kIsAmong<Source, kAllBFloat16> && !kNarrowsBFloat16InHardware)),
+    std::conditional_t<(kIsAmong<Source, kStochastic, kSevenBytes<Rule>, kSixBytes<Rule>> ||
+                        (kIsAmong<Source, kAllBFloat16> && !kNarrowsBFloat16InHardware)),
                        EvenOddMemory<Source>,
                        std::conditional_t<kStreamsCopy<Source>, StreamedCopyMemory<Source>,
                                           OrderedMemory<typename Rule::Real, Source>>>;
@@ -180,15 +181,14 @@ bool try_fixed(const Rule& rule, const Span& span, double* sums) {
       (loaded_roles<Rule>(format) | stored_roles<Rule>(format)) != kRoles) {
     return false;
   }
-  bool rounds = false;
   for (int role = 0; role < kRoleCount; ++role) {
-    if (contains(kRoles, Role(role)) && format.dtypes[role] != kFormat.dtypes[role]) return false;
-    const bool is_split = role == kWeight && kFormat.has_extra_bits();
-    rounds |= contains(Rule::kWrites, Role(role)) && format.dtypes[role] == kBFloat16 && !is_split;
+    const DType dtype = format.dtypes[role];
+    if (contains(kRoles, Role(role)) && dtype != kFormat.dtypes[role]) return false;
+    const bool is_rounded =
+        contains(Rule::kWrites, Role(role)) && !(role == kWeight && kFormat.has_extra_bits());
+    if (is_rounded && format.rounds_at_random(dtype) != kFormat.rounds_at_random(dtype))
+      return false;
   }
-  const bool rounds_alike =
-      format.rounds_at_random(kBFloat16) == kFormat.rounds_at_random(kBFloat16);
-  if (rounds && !rounds_alike) return false;
   loop<Rule, FixedFormat<kFormat>>(rule, span, sums);
   return true;
 }
@@ -207,9 +207,11 @@ void run(const Rule& rule, const Span& span, double* sums) {
   } else if constexpr (std::is_same_v<Rule, RowSquares<float>>) {
     if (try_fixed<kAllFloat32>(rule, span, sums)) return;
     if (try_fixed<kWideSums>(rule, span, sums)) return;
+    if (try_fixed<kWideSumsOfHalves>(rule, span, sums)) return;
   } else {
     if (try_fixed<kAllFloat32>(rule, span, sums)) return;
     if (try_fixed<kAllBFloat16>(rule, span, sums)) return;
+    if (try_fixed<kHalf>(rule, span, sums)) return;
     if constexpr (Rule::kWrites != 0) {
       if (try_fixed<kStochastic>(rule, span, sums)) return;
     }

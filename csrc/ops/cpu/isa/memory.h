@@ -6,6 +6,7 @@
 #include "ops/cpu/isa/codes.h"
 #include "ops/cpu/isa/pair.h"
 #include "ops/cpu/kernels.h"
+#include "ops/cpu/shuffle.h"
 
 namespace torchops::cpu {
 namespace {
@@ -50,6 +51,10 @@ struct OrderedMemory {
         store_shorts(address(role, 2, 0), a);
         store_shorts(address(role, 2, 1), b);
       };
+      if (is(role, DType::kBFloat16) && role != kCopy &&
+          format().rounds_at_random(DType::kBFloat16)) {
+        return put(high_halves(to_bits(value.a)), high_halves(to_bits(value.b)));  // it is rounded
+      }
       if (is(role, DType::kBFloat16)) return put(narrow_bf16(value.a), narrow_bf16(value.b));
       if (is(role, DType::kFloat16)) return put(narrow_fp16(value.a), narrow_fp16(value.b));
     }
@@ -130,9 +135,22 @@ struct EvenOddMemory {
   const Span& span;
   int64_t index;
   DecodedBlock& decoded;
+  const float* factors_of_tile = nullptr;
 
   TORCHOPS_INLINE static constexpr int element_in(int lane) {
     return lane % Words::kLanes * 2 + lane / Words::kLanes;
+  }
+
+  template <int kParity>
+  struct EverySecond {
+    static constexpr int of(int lane) { return 2 * lane + kParity; }
+  };
+
+  TORCHOPS_INLINE Value factor() const {
+    const float* first = factors_of_tile + (index & (kTile - 1));
+    const auto a = Words::load(first).raw, b = Words::load(first + Words::kLanes).raw;
+    return {from_bits(Words::of(shuffled<EverySecond<0>>(a, b))),
+            from_bits(Words::of(shuffled<EverySecond<1>>(a, b)))};
   }
 
   TORCHOPS_INLINE Format format() const { return Source::get(span); }
