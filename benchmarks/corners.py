@@ -109,7 +109,9 @@ _CASES: dict[str, Callable[[], Case]] = {
 @contextlib.contextmanager
 def _one_rank() -> Iterator[None]:
     with tempfile.TemporaryDirectory() as folder:
-        dist.init_process_group("gloo", store=dist.FileStore(f"{folder}/store", 1), rank=0, world_size=1)
+        dist.init_process_group(
+            "gloo", store=dist.FileStore(f"{folder}/store", 1), rank=0, world_size=1
+        )
         yield
         dist.destroy_process_group()
 

@@ -63,7 +63,9 @@ def _train(
 ) -> torch.Tensor:
     """Returns the held-out rows."""
     batches, held_out = batches_and_held_out(seed)
-    optimizer = pkgutil.resolve_name(mode.kind)(model.parameters(), lr, weight_decay=0, **mode.options)
+    optimizer = pkgutil.resolve_name(mode.kind)(
+        model.parameters(), lr, weight_decay=0, **mode.options
+    )
     has_schedule = "warmup_steps" not in mode.options
     schedule = torch.optim.lr_scheduler.LambdaLR(
         optimizer, lambda step: min((step + 1) / WARMUP, 1 - step / STEPS) if has_schedule else 1
@@ -103,7 +105,7 @@ def _row(pool: Executor, name: str, mode: Mode) -> tuple[str, ...]:
 
 
 def _averages(seed: int) -> list[tuple[str, ...]]:
-    """Beside a run in 7 bytes. An average's error counts against how far the exact one has moved."""
+    """Beside a run in 7 bytes. An error is a share of how far the exact average has moved."""
     model = _new_model(seed, BF16)
     params: list[Any] = [*model.parameters()]
     start = torch.cat([param.detach().double().flatten() for param in params])
@@ -118,7 +120,8 @@ def _averages(seed: int) -> list[tuple[str, ...]]:
             each.update()
 
     held_out = _train(model, COMPARISONS["AdamW's modes"]["7 bytes"], 4e-3, seed, update)
-    rows, wide = [], SmallTransformer()
+    rows: list[tuple[str, ...]] = []
+    wide = SmallTransformer()
     for decay, each in zip(_DECAYS, ours, strict=True):
         found = {f"plain, {d}": plain[x, d] for x, d in plain if x == decay}
         found["ours"] = torch.cat([x.flatten() for x in each.fp32_state_dict(model).values()])

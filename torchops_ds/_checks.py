@@ -54,9 +54,9 @@ class Range(NamedTuple):
     takes_nan: bool = False
 
 
-ANY, NON_NEGATIVE, RATE, POSITIVE, BOUND, STEP, FINITE = (
+ANY, NON_NEGATIVE, RATE, POSITIVE, BOUND, STEP, FINITE, SHARE = (
     Range(*_C.ranges()[name])
-    for name in ("any", "non_negative", "rate", "positive", "bound", "step", "finite")
+    for name in ("any", "non_negative", "rate", "positive", "bound", "step", "finite", "share")
 )
 
 

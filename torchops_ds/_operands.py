@@ -106,14 +106,6 @@ class Operands(NamedTuple):
             first += len(codec.arrays)
         return found
 
-    def with_states(self, keeps: Callable[[Codec], bool]) -> "Operands":
-        """With only some of its states and low bits."""
-        old = self.format
-        low_bits = old.low_bits if old.low_bits is not None and keeps(old.low_bits) else None
-        format = Format([each for each in old.states if keeps(each)], low_bits, old.stochastic)
-        state = [array for codec, arrays in self.stored() if keeps(codec) for array in arrays]
-        return self._replace(format=format, state=state)
-
     def like_weight(self) -> list[Tensor]:
         """The tensors that have the weight's shape."""
         pairs = zip(self.format.arrays, self.state, strict=True)
@@ -163,6 +155,20 @@ class Operands(NamedTuple):
                 refuse(owner, name, f"shape {shape_text(shape)}", shape_text(tensor.shape))
             if tensor.dtype != array.dtype:
                 refuse(owner, name, dtype_text(array.dtype), dtype_text(tensor.dtype))
+
+
+def with_states(members: Sequence[Operands], keeps: Callable[[Codec], bool]) -> list[Operands]:
+    """With only some of their states and low bits."""
+    found: list[Operands] = []
+    old = None
+    for member in members:
+        if member.format is not old:
+            old = member.format
+            low_bits = old.low_bits if old.low_bits is not None and keeps(old.low_bits) else None
+            format = Format([each for each in old.states if keeps(each)], low_bits, old.stochastic)
+            kept = [i for i, key in enumerate(old.keys) if key in format.keys]
+        found.append(member._replace(format=format, state=[member.state[i] for i in kept]))
+    return found
 
 
 def local_arrays(format: Format, arrays: list[Tensor]) -> list[Tensor]:

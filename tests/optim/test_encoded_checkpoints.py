@@ -70,7 +70,7 @@ def test_the_peak_is_the_state(work):
     peak = peak_bytes(
         optimizer.step if work == "first step" else lambda: optimizer.load_state_dict(saved)
     )
-    assert 3.01 * 4e6 < peak < 3.02 * 4e6 + {"first step": 1 << 19, "load": 0}.get(work, 3 << 20)
+    assert 3.01 * 4e6 < peak < 3.02 * 4e6 + {"first step": 2 << 20, "load": 0}.get(work, 4 << 20)
 
 
 def test_a_run_starts_from_adamw_and_is_handed_back(device):

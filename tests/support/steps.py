@@ -23,7 +23,8 @@ ENTRIES = {
     name: op.rule
     for name, op in OPS.items()
     if op.action == "step" and op.rule and op.rule is not FIRST_PASS and not op.rule.factored
-    if name not in ("adam_rollback", "average", "schedule_free") and not (name in FORMS and op.rule.op)
+    if name not in ("adam_rollback", "average", "schedule_free")
+    and not (name in FORMS and op.rule.op)
 }
 """Each op that steps against the gradient, with state in the parameter's shape, and its rule."""
 FUSED = [op for op, rule in ENTRIES.items() if op == rule.op or op in FORMS]

@@ -33,6 +33,19 @@ class MomentumAdafactor(optim.FusedAdafactor):
         super().__init__(params, *arguments, **{**like_transformers, **options})
 
 
+class Prodigy(optim.FusedProdigy):
+    """From a `d0` of 1, the rates that tests give have their usual effect."""
+
+    def __init__(self, params, *arguments, **options):
+        super().__init__(params, *arguments, **{"d0": 1.0, **options})
+
+
+class ScheduleFree(optim.FusedAdamWScheduleFree):
+    def __init__(self, params, *arguments, **options):
+        super().__init__(params, *arguments, **options)
+        self.train()
+
+
 class ElementwiseAdam(optim.ElementwiseOptimizer):
     states: ClassVar = {"exp_avg": optim.State(), "exp_avg_sq": optim.State(never_negative=True)}
     hyperparameters: ClassVar = {
@@ -54,9 +67,19 @@ class ElementwiseAdam(optim.ElementwiseOptimizer):
 
 
 CLASSES = [getattr(optim, name) for name in optim.__all__ if name.startswith("Fused")]
+CLASSES.remove(optim.FusedEMA)
 _OTHERWISE = (optim.FusedAdamW, optim.FusedSGD, optim.FusedMuon, optim.FusedAdafactor)
+_OTHERWISE += (optim.FusedProdigy, optim.FusedAdamWScheduleFree)
 OPTIMIZERS = [make for make in CLASSES if make not in _OTHERWISE]
-OPTIMIZERS += [Amsgrad, MomentumSGD, Muon, MomentumAdafactor, ElementwiseAdam]
+OPTIMIZERS += [
+    Amsgrad,
+    MomentumSGD,
+    Muon,
+    MomentumAdafactor,
+    ElementwiseAdam,
+    Prodigy,
+    ScheduleFree,
+]
 """One for each rule that keeps state."""
 
 
@@ -100,7 +123,7 @@ def _in_time(kinds):
 
 
 each_optimizer_in_time = _in_time(OPTIMIZERS)
-WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, ElementwiseAdam)]
+WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, ElementwiseAdam, Prodigy)]
 each_with_a_packed_step = _in_time(WITH_A_PACKED_STEP)
 
 

@@ -79,6 +79,7 @@ class CopiedScales:
                 "arrived. After dcp.load, call set_state_dict or load_state_dict."
             )
         for each in self._watched:
-            if placeholders.is_live(each.codes, states.get(each.param, {}).get(each.codes_key)):
+            live = states.get(each.param, {}).get(each.codes_key)
+            if placeholders.is_live(each.codes, live) and not each.codes.is_floating_point():
                 each.scales.tensor.fill_(STALE)
         self._watched = []

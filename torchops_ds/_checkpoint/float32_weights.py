@@ -1,6 +1,6 @@
 """Float32 weights into an optimizer's masters or extra bits, and out of them again."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Container, Mapping
 from typing import Any
 
 import torch
@@ -15,12 +15,12 @@ from .._tensors import in_huge_pages, row_major_blocks
 from .._values import Group
 
 
-def _entries(owner: str, model: torch.nn.Module, groups: Mapping[torch.Tensor, Group]) -> Any:
+def _entries(owner: str, model: torch.nn.Module, params: Container[torch.Tensor]) -> Any:
     """The model's `state_dict`, with the parameters themselves in it."""
     if not isinstance(model, torch.nn.Module):
         refuse(owner, "model", "a torch.nn.Module", type(model).__name__)
     entries = model.state_dict(keep_vars=True)
-    if not any(isinstance(value, torch.Tensor) and value in groups for value in entries.values()):
+    if not any(isinstance(value, torch.Tensor) and value in params for value in entries.values()):
         refuse(owner, "model", "one with parameters of this optimizer", "one with none")
     return entries
 
@@ -68,9 +68,11 @@ def set_weight(param: torch.Tensor, state: State, value: torch.Tensor) -> None:
     torch.autograd.graph.increment_version(param)  # a DTensor's is not its shard's
 
 
-def _widened(param: torch.Tensor, state: State) -> torch.Tensor:
+def widened(param: torch.Tensor, state: State) -> torch.Tensor:
+    """A copy with 32 bits at least, and with the low bits in it."""
     weight, codec = _shards.local(param.detach()), LOW_BITS.found_in(state)
-    wide = in_huge_pages(torch.empty_like(weight, dtype=torch.float32))
+    dtype = torch.promote_types(weight.dtype, torch.float32)
+    wide = in_huge_pages(torch.empty_like(weight, dtype=dtype))
     for block in row_major_blocks(weight.shape, RUN):
         part = weight[block]
         if codec is not None:
@@ -82,18 +84,19 @@ def _widened(param: torch.Tensor, state: State) -> torch.Tensor:
 def float32_entries(
     owner: str,
     model: torch.nn.Module,
-    groups: Mapping[torch.Tensor, Group],
-    states: Mapping[torch.Tensor, State],
+    params: Container[torch.Tensor],
+    value_of: Callable[[torch.Tensor], torch.Tensor | None],
     on_cpu: bool,
 ) -> dict[str, Any]:
-    entries = _entries(owner, model, groups)
+    """`value_of` gives an entry's value, or None if the tensor itself has all of it."""
+    entries = _entries(owner, model, params)
     done: dict[torch.Tensor, torch.Tensor] = {}  # tied weights stay tied
     for name, value in entries.items():
         if not isinstance(value, torch.Tensor):
             continue
         if value not in done:
-            is_narrow = value.dtype in NARROW_DTYPES
-            wide: Any = _widened(value, states.get(value, {})) if is_narrow else value.detach()
+            if (wide := value_of(value)) is None:
+                wide = widened(value, {}) if value.dtype in NARROW_DTYPES else value.detach()
             if on_cpu:
                 wide = _shards.gathered(wide).cpu()
             done[value] = wide

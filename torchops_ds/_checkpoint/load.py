@@ -76,6 +76,7 @@ def read(
         group.update(params=ours["params"], format_version=versions.FORMAT_VERSION)
         checkpoint.groups.append(group)
         checkpoint.states.update(states)
+    rules.check_all(owner, checkpoint.groups)
     strays = [
         key
         for key, state in checkpoint.others.items()
@@ -194,9 +195,9 @@ def _take_states(
             where = f"state_dict['state'][{key!r}]"
             state = {
                 "step": count,
-                **peers.translated(dict(rules.translated_state(saved)), rules.states),
+                **peers.translated(dict(rules.translated_state(saved, group, param)), rules.states),
             }
-            states[param] = _checked_state(owner, where, state, param, rules)
+            states[param] = _checked_state(owner, where, state, group, param, rules)
 
     # DeepSpeed's FusedAdam and FusedLion count only on a group's last parameter. The others stay
     # at 0, or where a checkpoint of ours left them. Only those classes give a group a "step".
@@ -210,7 +211,7 @@ def _take_states(
 
 
 def _checked_state(
-    owner: str, where: str, state: State, param: torch.Tensor, rules: RuleSet
+    owner: str, where: str, state: State, group: Group, param: torch.Tensor, rules: RuleSet
 ) -> State:
     for spec in rules.states:
         value, is_alone = state.get(spec.name, ()), len(spec.all_in(state)) == 1
@@ -229,6 +230,7 @@ def _checked_state(
     if not 0 <= (count := notice.count_in(state["step"])) <= _LARGEST_COUNT:
         refuse(owner, f"{where}['step']", "a finite number >= 0, in float32", count)
     checked = {**state, "step": count}
-    for codec in (codec for each in (*rules.states, LOW_BITS) for codec in each.all_in(state)):
+    specs = rules.states_for(group, param)
+    for codec in (codec for each in (*specs, LOW_BITS) for codec in each.all_in(state)):
         checked.update(codec.from_checkpoint(owner, where, state, param))
     return checked

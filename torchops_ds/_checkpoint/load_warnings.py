@@ -68,15 +68,12 @@ def of_precision(loaded: Group, as_saved: Group, states: States, rules: RuleSet)
         had_begun = state["step"] or LOW_BITS.all_in(state)
         if low_bits and had_begun and bool(keeps_low_bits) != (low_bits.key in state):
             yield Loss(_INCOMPLETE if keeps_low_bits else _NO_PLACE, subject)
-        dtype = precision.state_dtype(loaded, param.dtype)
-        found = [state[spec.name].dtype for spec in rules.states if spec.name in state]
         demanded = keeps_low_bits or as_saved.get("state_dtype") is not None
-        if (
-            demanded
-            and dtype in FLOAT_DTYPES
-            and any(torch.promote_types(dtype, x) != x for x in found)
-        ):
-            yield Loss(_INCOMPLETE, f"moments in {dtype_text(dtype)}")
+        for spec in rules.states_for(loaded, param) if demanded else ():
+            dtype, found = spec.dtype_for(loaded, param.dtype), state.get(spec.name)
+            is_float = found is not None and dtype in FLOAT_DTYPES
+            if is_float and torch.promote_types(dtype, found.dtype) != found.dtype:  # type: ignore[union-attr]
+                yield Loss(_INCOMPLETE, f"moments in {dtype_text(dtype)}")
 
 
 def of_states(loaded: Group, states: States, rules: RuleSet) -> Iterator[Loss]:

@@ -13,7 +13,6 @@ from .. import _shards
 from .._checks import refuse
 from .._codecs import EXTRA_BITS, MASTER, Codec
 from .._codecs.base import Entries
-from .._state import precision
 from .._state.specs import LOW_BITS, StateSpec
 from .._torch.callers import options_of_set_state_dict
 from .._values import Group
@@ -75,8 +74,7 @@ def _could_have_been_saved(spec: StateSpec, codec: Codec, group: Group) -> bool:
     if spec is LOW_BITS:
         bits = group.get("extra_weight_bits") if had_extra_bits(group) else None
         return not group["master_weights"] and (bits is None or codec is EXTRA_BITS.get(bits))
-    dtype = torch.float32 if spec.is_wide else precision.state_dtype(group, torch.float32)
-    theirs = spec.codecs.get(dtype)
+    theirs = spec.codecs.get(spec.dtype_for(group, torch.float32))
     return theirs is not None and theirs.key == codec.key
 
 

@@ -6,6 +6,7 @@ import torch
 
 from .. import _shards
 from .._checks import dtype_text
+from .._codecs import Samples
 from .._rules.options import normalized
 from .._rules.rule_sets import RuleSet
 from .._state.on_host import HostState
@@ -38,8 +39,13 @@ def make_storable(
             packed.setdefault("extra_weight_bits", 0)
         for key, param in zip(packed["params"], group["params"], strict=True):
             state = saved["state"].get(key, {})
-            found = {spec.name: spec.found_in(state) for spec in rules.states}
-            encoded = {name: codec for name, codec in found.items() if codec and codec.key != name}
+            specs = rules.states_for(group, param) if state else ()
+            found = {spec.name: spec.found_in(state) for spec in specs}
+            encoded = {
+                name: codec
+                for name, codec in found.items()
+                if codec and (codec.key != name or isinstance(codec, Samples))
+            }
             if not encoded:
                 continue
             saved["state"][key] = state = {**state}

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from .. import _shards
 from .._checks import dtype_text, refuse, shape_text
+from .._tensors import row_major_blocks
 
 Entries = Mapping[str, Any]
 """One parameter's state, live or from a checkpoint."""
@@ -80,6 +81,19 @@ class Codec:
     def write(self, arrays: Sequence[Tensor], run: slice, values: Tensor) -> None:
         """Store a run of values in flat arrays."""
         arrays[0][run] = values
+
+    def fill(self, arrays: Sequence[Tensor], param: Tensor, values: Reader) -> None:
+        """Store a value for each element of this rank's shard."""
+        main, *small = arrays
+        if main.is_contiguous():
+            for run in runs(_shards.local(param).numel()):
+                self.write([main.view(-1), *small], run, values(run))
+            return
+        start = 0  # a strided array has no blocks
+        for part in (main[index] for index in row_major_blocks(main.shape, RUN)):
+            flat = part.new_empty(count := part.numel())
+            self.write([flat], slice(0, count), values(slice(start, start := start + count)))
+            part.copy_(flat.view(part.shape))
 
     def checked(self, owner: str, where: str, entries: Entries, param: Tensor) -> dict[str, Any]:
         """The first array, sharded like `param`. Raises unless it fits."""

@@ -37,7 +37,9 @@ class ScaledCodes(StateCodec):
         def read(run: slice) -> Tensor:
             found = codes(run).contiguous()
             if not self.name or scales.form != "blocks":
-                return self.decode_each(found.int(), scales.of_elements(run).to(found.device, torch.int32))
+                return self.decode_each(
+                    found.int(), scales.of_elements(run).to(found.device, torch.int32)
+                )
             values = torch.empty_like(found, dtype=torch.float32)
             own = scales.table[blocks_of(run, BLOCK)].to(found.device).contiguous()
             torch.ops.deepspeed.decode_state_.default(self.name, [values], [found], [own])

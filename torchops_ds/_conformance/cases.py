@@ -194,7 +194,9 @@ def _matrices() -> dict[str, Case]:
     # Each way in which a back end sums the squares, and makes the factors ahead or as it goes.
     shapes += [(700, 3, 3), (30, 90, 1, 1), (3, 700, 7), (20, 31, 63), (2, 8, 4200), (40_000,)]
     shapes += [(2, 130, 130), (9, 5, 70)]
-    convolutions: dict[str, Any] = dict.fromkeys(("param_layout", "grad_layout"), operand.channels_last)
+    convolutions: dict[str, Any] = dict.fromkeys(
+        ("param_layout", "grad_layout"), operand.channels_last
+    )
     return {
         "stacks in channels_last": Case(shapes=[(9, 130, 3, 3), (2, 40, 33, 2)], **convolutions),
         "bands and stacks": Case(shapes=shapes),

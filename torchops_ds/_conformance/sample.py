@@ -142,7 +142,9 @@ class Sample:
         sizes = torch.zeros_like(low).clamp(low, high), low.abs().maximum(high.abs())
         expect_between(f"the scales of {name}", scales, *map(formats.fine_scales, sizes))
         chance = (self._bits() // 2**16).double() / 2**16
-        limits = (formats.decode_fine(formats.encode_fine(x, scales, chance), scales) for x in (low, high))
+        limits = (
+            formats.decode_fine(formats.encode_fine(x, scales, chance), scales) for x in (low, high)
+        )
         actual = formats.decode_fine(self._result(role), scales)
         expect_between(name, actual, *limits)
         return actual

@@ -127,7 +127,7 @@ class AdafactorRules(RuleSet):
             refuse(owner, name, "a group of an Adafactor's", f"one with the keys {list(theirs)}")
         return theirs
 
-    def translated_state(self, saved: Entries) -> Entries:
+    def translated_state(self, saved: Entries, group: Group, param: torch.Tensor) -> Entries:
         if "RMS" not in saved:  # only transformers' class has that
             return saved
         state = {key: value for key, value in saved.items() if key != "RMS"}

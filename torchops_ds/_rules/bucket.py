@@ -48,6 +48,8 @@ class Bucket(NamedTuple):
     inputs: dict[str, Any]
     """The hyperparameters by the names that the op has for them, and "maximize"."""
     members: list[Operands]
+    controls: Controls | None = None
+    """In place of the step's."""
 
     def update(self) -> Update | None:
         """Its rule's function for it, or None if one call of the kernel does it all."""

@@ -26,7 +26,8 @@ def decoded(piece: Operands, key: int | Tensor | None) -> Iterator[Operands]:
     """
     old, weight = piece.format, piece.weight
     copies: list[tuple[str, Tensor, Sequence[Tensor]]] = []
-    states, arrays, low_bits = [], [], old.low_bits
+    arrays: list[Tensor] = []
+    states, low_bits = [], old.low_bits
     for codec, own in piece.stored():
         if is_converted(codec):
             values = weight.new_empty(weight.shape, dtype=torch.float32)

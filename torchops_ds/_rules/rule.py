@@ -30,6 +30,8 @@ class Rule(NamedTuple):
     """None stands for one call of the kernel."""
     update_shards: Update | None = None
     """Takes its place for DTensors."""
+    own_states: tuple[str, ...] = ()
+    """The names of those that a stage keeps beside the kernel's."""
     reports: bool = False
     """Whether its results are kept, as a number for each parameter."""
     has_matrices: bool = False

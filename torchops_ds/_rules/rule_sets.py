@@ -1,5 +1,8 @@
 """Which rules each optimizer class has, and how a parameter gets one of them."""
 
+from collections.abc import Sequence
+from typing import Any
+
 import torch
 
 from .._checks import BOUND, NON_NEGATIVE, check_number, refuse, switch
@@ -7,8 +10,10 @@ from .._codecs.base import Entries
 from .._declarations import Kernel
 from .._state.specs import StateSpec
 from .._values import Group
+from .bucket import Controls
 from .lamb import LAMB
-from .rule import Rule, rule_of_kernel
+from .rule import Rule, Update, rule_of_kernel
+from .running import Running
 
 _ANY_PARAM = torch.empty(0, device="meta")
 
@@ -21,6 +26,10 @@ class RuleSet:
     """Any options, beside those of precision, that decide how a kernel's states are stored."""
     counts_from_first_state = False
     """True where torch's class keeps no step count. Ours then starts with the rule's states."""
+    running: tuple[str, ...] = ()
+    """The keys of a group's running scalars. See running.py."""
+    update_all: Update | None = None
+    """Steps all buckets of all places together, if the rule has sums over the whole model."""
 
     def __init__(self) -> None:
         self.inputs = tuple(dict.fromkeys(each for rule in self.rules for each in rule.inputs))
@@ -28,7 +37,8 @@ class RuleSet:
         self.states = tuple(by_name.values())
         self.reports = any(rule.reports for rule in self.rules)
         self.has_matrices = any(rule.has_matrices for rule in self.rules)
-        self.needs_whole_tensors = self.has_matrices or any(r.kernel.two_passes for r in self.rules)
+        has_sums = self.update_all is not None or any(r.kernel.two_passes for r in self.rules)
+        self.needs_whole_tensors = self.has_matrices or has_sums
 
     def rule_for(self, group: Group, param: torch.Tensor) -> Rule:
         return self.rules[0]
@@ -40,7 +50,8 @@ class RuleSet:
     def kernel_for(self, group: Group) -> Kernel | None:
         """The one that takes the whole step of each parameter of the group, if there is one."""
         rule = self.rule_of_group(group)
-        return None if rule.update is not None or self.has_matrices else rule.kernel
+        has_stages = rule.update is not None or self.update_all is not None or self.has_matrices
+        return None if has_stages else rule.kernel
 
     def states_for(self, group: Group, param: torch.Tensor) -> list[StateSpec]:
         """Those of all rules. Where two have one name, it is that of the parameter's own rule."""
@@ -54,18 +65,27 @@ class RuleSet:
     def check(self, owner: str, group: Group) -> None:
         """Refuse bad values of the options that no rule declares."""
 
+    def check_all(self, owner: str, groups: Sequence[Group]) -> None:
+        """Refuse groups that disagree on what must hold for all."""
+
+    def expect_ready(self, owner: str, groups: Sequence[Group]) -> None:
+        """Raise if no step may be taken now."""
+
+    def advance(self, running: Running, inputs: list[dict[str, Any]], controls: Controls) -> None:
+        """End a step. `inputs` are each group's, as a bucket has them."""
+
     def check_param(self, owner: str, group: Group, param: torch.Tensor) -> None:
         """Refuse a parameter that the rules cannot train with the group's options."""
 
     def to_save(self, group: Group) -> Group:
         """The group as a checkpoint has it. `translated` undoes this."""
-        return group
+        return {**group, **{name: float(group[name]) for name in self.running}}
 
     def translated(self, owner: str, name: str, theirs: Group, ours: Group) -> Group:
         """A checkpoint's group, which another class may have written, with our keys."""
         return theirs
 
-    def translated_state(self, saved: Entries) -> Entries:
+    def translated_state(self, saved: Entries, group: Group, param: torch.Tensor) -> Entries:
         """The same for a parameter's state."""
         return saved
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from .._codecs import Floats, LowBits, random_bits
 from .._declarations import KERNELS
 from .._library import VENDORS, KernelKinds
-from .._operands import Format, Operands
+from .._operands import Format, Operands, with_states
 from .._stores.memory import Store
 from .._stores.task import Task
 from ..portable.scalars import Scalars
@@ -19,6 +19,7 @@ from ..portable.values import Values
 from . import kernels, unfinished
 from .bucket import Bucket, Controls, scalars_on
 from .rule import Results
+from .running import Running
 
 Function = Callable[[Bucket], Tensor | None]
 """Updates a bucket in place. Its result, if any, has a row for each parameter."""
@@ -41,6 +42,8 @@ class Step(NamedTuple):
     """In a graph, every parameter's rounding key by its number. They replace those of Operands."""
     fuses: bool = False
     """Whether the user has compiled this step, so that a rule in Python may compile too."""
+    running: Running | None = None
+    """For a rule set that has running scalars."""
 
     def run(self, function: Function, buckets: list[Bucket]) -> Results:
         """Call `function` on each bucket, whole or piece by piece, as the store sees fit."""
@@ -51,24 +54,29 @@ class Step(NamedTuple):
             call = _on_the_device if on_the_device and self.store.offloads else _on_members
             is_whole = bucket.rule.kernel.two_passes or bucket.members[0].format.has_statistics
             update = functools.partial(call, function, bucket)
-            tasks.append(Task(bucket.members, update, is_whole, on_the_device))
+            only_reads = bucket.rule.kernel.only_measures
+            tasks.append(Task(bucket.members, update, is_whole, on_the_device, only_reads))
         return self.store.run(tasks)
 
     def run_kernel(self, buckets: list[Bucket], half: Half | None = None) -> Results:
-        return self.run(functools.partial(self._call_kernel, half), buckets)
+        return self.run(functools.partial(self.call_kernel, half), buckets)
 
     def check(self, bucket: Bucket, gate: Tensor, with_grads: bool = True) -> None:
         """Raise what the bucket's kernel would, and change nothing."""
         kernel, members, first = bucket.rule.kernel, bucket.members, bucket.members[0].format
         lacks_statistics = not kernel.factored or bucket.place.sharding is not None
+        if own := bucket.rule.own_states:
+            for member in with_states(members, lambda x: x.key in own):
+                member.expect_fit(bucket.rule.name)
+            members = with_states(members, lambda x: x.key not in own)
         if first.is_native and bucket.rule.is_traceable:
             others = kernels.hyperparameters_of(kernel, bucket.inputs)
             if first.has_statistics and lacks_statistics:
-                members = [each.with_states(lambda x: not x.is_statistic) for each in members]
+                members = with_states(members, lambda x: not x.is_statistic)
         else:  # no op will see its states
             for member in members:
                 member.expect_fit(bucket.rule.name)
-            members = [each.with_states(lambda x: isinstance(x, LowBits)) for each in members]
+            members = with_states(members, lambda x: isinstance(x, LowBits))
             kernel, others = KERNELS["plain_sgd"], {}
         arguments = {**kernels.for_fused_step(kernel, members, self.keys), **others}
         arguments.update(self.controls_for(bucket), grads=arguments["grads"] if with_grads else [])
@@ -76,7 +84,7 @@ class Step(NamedTuple):
         torch.ops.deepspeed._check_step_.default(gate, **arguments)
 
     def controls_for(self, bucket: Bucket) -> Controls:
-        return scalars_on(bucket.members[0].weight.device, self.controls)
+        return scalars_on(bucket.members[0].weight.device, bucket.controls or self.controls)
 
     def marking_on_failure(self, buckets: list[Bucket]) -> AbstractContextManager[None]:
         """A context in which an error leaves the step of these buckets marked as half done."""
@@ -84,18 +92,20 @@ class Step(NamedTuple):
         marked = [] if self.store.on_host else buckets
         return unfinished.marking_on_failure([x.step for each in marked for x in each.members])
 
-    def _call_kernel(self, half: Half | None, bucket: Bucket) -> Tensor | None:
+    def call_kernel(self, half: Half | None, bucket: Bucket) -> Tensor | None:
+        """On members that the store has brought together."""
         kernel, members = bucket.rule.kernel, bucket.members
         if not members[0].format.is_native:
             results = [self._call_on_floats(half, bucket, member) for member in members]
             return torch.cat(results) if kernel.two_passes else None  # type: ignore[arg-type]
+        inputs = scalars_on(members[0].weight.device, bucket.inputs)
         if half is None and kernel.op is not None and self._prefers(kernel.op, members):
             op, arguments = kernel.op, kernels.for_own_op(members)
             names = [*[each.name for each in kernel.inputs], "maximize"]
-            arguments.update({name: bucket.inputs[name] for name in names})
+            arguments.update({name: inputs[name] for name in names})
         else:
             op, arguments = "fused_step_", kernels.for_fused_step(kernel, members, self.keys)
-            arguments.update(kernels.hyperparameters_of(kernel, bucket.inputs))
+            arguments.update(kernels.hyperparameters_of(kernel, inputs))
         if half is not None and half.norms is not None:
             arguments["squared_norms"] = torch.stack([half.norms[x.number] for x in members])
         elif half is not None:
@@ -117,7 +127,11 @@ class Step(NamedTuple):
         member, old = member.in_element_order(), member.format
         key = member.rounding_key if self.keys is None else self.keys[member.number]
         start = random_bits.start_of(key, random_bits.next_count(member.step))
-        values = Values(member, Scalars(self.controls, member.weight.device, torch.float32), start)
+        values = Values(
+            member,
+            Scalars(bucket.controls or self.controls, member.weight.device, torch.float32),
+            start,
+        )
         statistics, floats = values.statistics(), [each.contiguous() for each in values.states()]
         codecs = [Floats(name, torch.float32) for name in bucket.rule.kernel.states]
         format = Format([*old.states[: len(statistics)], *codecs], old.low_bits, old.stochastic)
@@ -126,7 +140,7 @@ class Step(NamedTuple):
         # The kernel sees floats, and so cannot tell that a variance may be rounded to 0.
         eps = {name: values.safe_eps(x) for name, x in bucket.inputs.items() if name == "eps"}
         inputs = {**bucket.inputs, **eps}
-        result = self._call_kernel(half, bucket._replace(members=[decoded], inputs=inputs))
+        result = self.call_kernel(half, bucket._replace(members=[decoded], inputs=inputs))
         values.store_states(*floats)
         return result
 

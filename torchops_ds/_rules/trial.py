@@ -110,12 +110,14 @@ def expect_elementwise(
 
 
 @torch.no_grad()
-def states_that_hold_weights(update: Update, keywords: Mapping[str, Any]) -> list[str]:
+def states_that_hold_weights(
+    update: Update, specs: Sequence[StateSpec], keywords: Mapping[str, Any]
+) -> list[str]:
     """Those whose rounding errors reach the weights, with no gradient and at no learning rate."""
     start = _values([])[0]
 
     def weights_after(change: Callable[[str, Tensor], Tensor]) -> Tensor:
-        weight, states, seen = start, [torch.zeros_like(start) for _ in update.states], []
+        weight, states, seen = start, [start * each.starts_as_weight for each in specs], []
         with torch.random.fork_rng(devices=[]):
             for step in (*range(1, 13), *_STEPS[3:]):
                 arguments = {**keywords, "step": scalar(step)}

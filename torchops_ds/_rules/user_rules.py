@@ -64,7 +64,7 @@ class _UserRules(RuleSet):
         keywords = self._keywords(group, lr=0.1, weight_decay=0.1)
         trial.expect_elementwise(self.update, self.states, keywords)
         keywords = self._keywords(group, lr=1e-12, weight_decay=0)
-        self._hold_weights |= {*trial.states_that_hold_weights(self.update, keywords)}
+        self._hold_weights |= {*trial.states_that_hold_weights(self.update, self.states, keywords)}
         for param in filter(is_trained, group["params"]):
             self.check_param(self.update.owner, group, param)
 

@@ -1,17 +1,17 @@
 """Makes and converts the entries of `optimizer.state`. Codecs name the arrays; a store has them."""
 
 from collections import defaultdict
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 
 from .. import _shards
 from .._codecs import Array, Codec
-from .._codecs.base import RUN, Entries, Reader, runs
+from .._codecs.base import Entries, Reader, runs_of
 from .._operands import Format
 from .._stores.memory import Need, Store
-from .._tensors import HOST, row_major_blocks
+from .._tensors import HOST
 from .._values import Group
 from .on_host import HostState
 from .specs import LOW_BITS, StateSpec, format_of
@@ -60,7 +60,7 @@ class NewArrays:
     def __init__(self, store: Store) -> None:
         self._store = store
         self.orders: list[_Order] = []
-        self._conversions: list[tuple[State, Codec, int, Reader]] = []
+        self._conversions: list[tuple[State, Codec, torch.Tensor, Reader]] = []
 
     def add(
         self, state: State, param: torch.Tensor, array: Array, value: Any, row_major: bool = False
@@ -88,7 +88,7 @@ class NewArrays:
             on_host = self._store.on_host
             values = values or wanted.start(param, request.first_value, request.sequence, on_host)
             if callable(values):
-                self._conversions.append((state, wanted, _shards.local(param).numel(), values))
+                self._conversions.append((state, wanted, param, values))
             contents = [0 if callable(values) else values] * len(wanted.arrays)
         row_major = request.format().block > 1
         for array, value in zip(wanted.arrays, contents, strict=True):
@@ -101,27 +101,14 @@ class NewArrays:
         tensors = self._store.make_small([order.need() for order in small])
         tensors += self._store.make([order.need() for order in large])
         made = {(id(o.state), o.array.key): t for o, t in zip(small + large, tensors, strict=True)}
-        for state, codec, numel, values in self._conversions:
-            _fill(codec, [made[id(state), array.key] for array in codec.arrays], numel, values)
+        for state, codec, param, values in self._conversions:
+            codec.fill([made[id(state), array.key] for array in codec.arrays], param, values)
         for (state, param, array, *_), tensor in zip(small + large, tensors, strict=True):
             if array is STEP:  # with a version of its own, by which CountWatch sees an edit
                 tensor = tensor.data
             # Not by assignment, which a HostState would undo for a count that goes to the device.
             is_spread = array.is_like_param()
             state.update({array.key: _shards.spread_like(param, tensor) if is_spread else tensor})
-
-
-def _fill(codec: Codec, arrays: list[torch.Tensor], numel: int, values: Reader) -> None:
-    main, *small = arrays
-    if main.is_contiguous():
-        for run in runs(numel):
-            codec.write([main.view(-1), *small], run, values(run))
-        return
-    start = 0  # a strided array has no blocks
-    for part in (main[index] for index in row_major_blocks(main.shape, RUN)):
-        flat = part.new_empty(count := part.numel())
-        codec.write([flat], slice(0, count), values(slice(start, start := start + count)))
-        part.copy_(flat.view(part.shape))
 
 
 def in_row_major_order(tensor: torch.Tensor) -> torch.Tensor:
@@ -147,7 +134,7 @@ def complete(
     count starts anew whenever the rule's states do. Without `may_draw`, low bits that would start
     at random are left for the first step, which has the seed.
     """
-    new, unused = NewArrays(store), []
+    new, unused, from_weights = NewArrays(store), [], []
     for request in requests:
         param, state = request.param, states[request.param]
         begins = any(spec.found_in(state) is None for spec in request.states)
@@ -166,15 +153,35 @@ def complete(
             if wanted and not waits and (not is_there or wanted.needs_conversion(state)):
                 source = {**state, **(found.checked(owner, "state", state, param) if found else {})}
                 new.add_state(state, request, spec, source)
+                if spec.starts_as_weight and not found:
+                    from_weights.append((state, param, wanted))
             unused.append((state, spec.other_keys(wanted)))
     new.deliver()
     for state, keys in unused:
         for key in keys:
             state.pop(key, None)
+    for state, param, codec in from_weights:
+        start_as_weight(state, param, codec)
+
+
+def start_as_weight(state: State, param: torch.Tensor, codec: Codec) -> None:
+    """An array that is wider than the parameter gets the low bits too."""
+    array, low_bits = _shards.local(state[codec.key]), LOW_BITS.found_in(state)
+    values = weights = runs_of(param, param)
+    if low_bits and array.dtype != param.dtype:
+        stored = runs_of(param, state[low_bits.key])
+
+        def values(run: slice) -> torch.Tensor:
+            return low_bits.exported(weights(run), stored(run).to(_shards.local(param).device))
+
+    codec.fill([array], param, values)
 
 
 def adopt(
-    store: Store, params: Iterable[torch.Tensor], states: Any, all_specs: Sequence[StateSpec]
+    store: Store,
+    params: Iterable[torch.Tensor],
+    states: Any,
+    specs_of: Callable[[torch.Tensor], Sequence[StateSpec]],
 ) -> bool:
     """Copy to the store the arrays that lie elsewhere. Returns whether there were any."""
     new = NewArrays(store)
@@ -185,7 +192,7 @@ def adopt(
             continue
         if "step" in state and state["step"].device != device:
             new.add(state, param, STEP, float(state["step"]))
-        codecs = [codec for each in (*all_specs, LOW_BITS) if (codec := each.found_in(state))]
+        codecs = [codec for each in (*specs_of(param), LOW_BITS) if (codec := each.found_in(state))]
         row_major = any(codec.block > 1 for codec in codecs)
         like = in_row_major_order(like) if row_major else like
         for array in (array for codec in codecs for array in codec.arrays):
@@ -193,7 +200,9 @@ def adopt(
             if array.is_small():
                 must_move = tensor.device != device
             else:  # one of another shape is left for the step to refuse
-                fits = tensor.shape == array.shape_beside(param.shape)
+                fits = tensor.shape == array.shape_beside(
+                    (like if array.block > 1 else param).shape
+                )
                 model = like if array.is_like_param() else tensor
                 must_move = fits and not store.takes(_shards.local(tensor), model)
             if must_move:

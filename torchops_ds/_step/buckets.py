@@ -9,9 +9,11 @@ from torch import Tensor
 from .. import _shards
 from .._checks import refusing_as
 from .._codecs.base import Entries
+from .._declarations import Input
 from .._gradients.on_host import host_values
 from .._operands import Format, Operands, local_arrays
-from .._rules.bucket import Bucket, Place, as_scalar, inputs_of
+from .._rules.bucket import Bucket, Place, as_scalar, inputs_of, scalars_on
+from .._rules.rule import Rule
 from .._rules.rule_sets import RuleSet
 from .._state import seeds
 from .._state.specs import format_of
@@ -42,10 +44,24 @@ def tensors_of(context: Context, shares: Sequence[Share], with_grads: bool = Tru
     return Tensors(shares, weights, grads)
 
 
+def _given_by_a_graph(rules: RuleSet) -> list[Input]:
+    """Those that ops take as tensors, but for the running scalars: the step changes those."""
+    return [x for x in rules.inputs if x.kind == "scalar" and x.key not in rules.running]
+
+
 def scalars_of(context: Context) -> list[Tensor]:
-    """Every hyperparameter that ops take as a tensor, group by group."""
-    declared = [each for each in context.rules.inputs if each.kind == "scalar"]
+    """Group by group."""
+    declared = _given_by_a_graph(context.rules)
     return [as_scalar(each.read(group), HOST) for group in context.groups for each in declared]
+
+
+def given_inputs(
+    context: Context, rule: Rule, group_number: int, scalars: Sequence[Tensor]
+) -> dict[str, Tensor]:
+    """A group's share of `scalars_of`, by the names that the rule has for them."""
+    declared = _given_by_a_graph(context.rules)
+    pairs = zip(declared, scalars[group_number * len(declared) :], strict=False)
+    return {each.name: value for each, value in pairs if each in rule.inputs}
 
 
 def of_group(
@@ -87,13 +103,9 @@ def collect(context: Context, tensors: Tensors, with_seeds: bool = True) -> list
         upkeep.create_state(context, tensors.shares)
         found = _find(context, tensors, with_seeds)
     assert found is not None
-    declared = [each for each in context.rules.inputs if each.kind == "scalar"]
     for bucket in found if tensors.scalars else ():
-        given = dict(
-            zip(declared, tensors.scalars[bucket.group_number * len(declared) :], strict=False)
-        )
-        own = [each for each in bucket.rule.inputs if each in given]
-        bucket.inputs.update({x.name: as_scalar(given[x], bucket.place.device) for x in own})
+        given = given_inputs(context, bucket.rule, bucket.group_number, tensors.scalars)
+        bucket.inputs.update(scalars_on(bucket.place.device, given))
     return found
 
 

@@ -97,9 +97,15 @@ class NormGroup:
         return None if group is None else NormGroup(owner, group)
 
     def combine(self, norm: torch.Tensor) -> torch.Tensor:
+        wide = norm.to(self._device_for(norm), torch.float64)
+        return self.sum(wide.square()).sqrt().to(norm)
+
+    def sum(self, own: torch.Tensor) -> torch.Tensor:
         if not torch.compiler.is_compiling() and callers.is_within_distributed_checkpoint():
-            return norm  # this step only makes state, and the other ranks may not take it
-        device = norm.device if norm.device.type == self.device_type else self.device_type
-        total = norm.to(device, torch.float64).square()
+            return own  # this step only makes state, and the other ranks may not take it
+        total = own.to(self._device_for(own), copy=True)
         dist.all_reduce(total, group=self.group)
-        return total.sqrt().to(norm)
+        return total.to(own.device)
+
+    def _device_for(self, tensor: torch.Tensor) -> torch.device | str:
+        return tensor.device if tensor.device.type == self.device_type else self.device_type

@@ -17,9 +17,11 @@ from .._gradients.used import UsedGradients, is_used
 from .._library import KernelKinds
 from .._rules import options
 from .._rules.rule_sets import RuleSet
+from .._rules.running import Running
 from .._state.counts import CountWatch
 from .._stores.memory import Store
 from .._tensors import is_trained
+from .._torch.dispatcher import is_traced
 from .._values import Group
 from .clipping import NormGroup
 from .reports import Reports
@@ -49,6 +51,8 @@ class Context:
         # Weak, so that an optimizer's memory is freed as soon as its user drops it.
         self._optimizer: Any = weakref.ref(optimizer)
         self.had_matrices = False
+        self.was_captured = False
+        """Whether a CUDA graph may hold the addresses of the running scalars."""
         self._locks: dict[int, threading.RLock] = {}
         self.name, self.rules = type(optimizer).__name__, rules
         self.store: Any = Store()
@@ -114,7 +118,14 @@ class Context:
             [[i for i, x in each if x is not None and _is_fresh(x)] for each in every]
         )
 
+    def running(self) -> Running | None:
+        if not self.rules.running:
+            return None
+        summed = None if self.norm_group is None else self.norm_group.sum
+        return Running(self.groups, self.was_captured or is_traced(), summed)
+
     def check_groups(self) -> None:
         options.check_one_clipping_norm(self.name, self.groups)
         for group in self.groups:
             options.check_hyperparameters(self.name, self.rules, group)
+        self.rules.check_all(self.name, self.groups)

@@ -11,12 +11,13 @@ from .._interrupts import deferred_interrupt
 from .._operands import local_arrays
 from .._rules import options
 from .._rules.bucket import Bucket, Controls, alike, scalars_on
+from .._rules.rule_sets import RuleSet
 from .._rules.step import Step
 from .._stores.threads import host_threads
 from .._tensors import HOST
 from .._torch.dispatcher import below_inplace_or_view, is_intercepted
 from . import clipping, reports, upkeep
-from .buckets import Tensors, collect, tensors_of
+from .buckets import Tensors, collect, given_inputs, tensors_of
 from .context import Context, Share
 from .packed import PackedCall, Packer
 
@@ -39,7 +40,9 @@ class Executor:
         upkeep.begin_step(context)
         plan = self.plan() if given is None else self._buckets(None, given=given)
         controls = find_controls(context, plan, scaling, grad_norm)
-        self.run(plan, controls, context.reports.of_params, fuses=fuses)
+        with deferred_interrupt() if context.rules.running else contextlib.nullcontext():
+            self.run(plan, controls, context.reports.of_params, fuses=fuses)
+            advance_running_scalars(context, controls, given.scalars if given else ())
         context.reports.note_controls(controls)
         upkeep.end_step(context, was_packed=isinstance(plan, PackedCall))
 
@@ -60,6 +63,8 @@ class Executor:
                     return
             # The buckets either say what is wrong, or can take what one call cannot.
             self.check(plan := self._buckets(plan.some), controls)
+        if not plan and self.context.rules.update_all and self.context.norm_group:
+            self._run_buckets([], controls, of_params, fuses)  # the other ranks would wait
         if plan:
             self.context.counts.may_have_advanced = True
             threads = self._threads_for(plan[0].members[0].param)
@@ -101,14 +106,16 @@ class Executor:
             buckets = [each._replace(inputs=scalars_on(HOST, each.inputs)) for each in buckets]
         # An op checks its own bucket, but only when earlier ones have moved, and never sees the
         # state of a store that takes it in pieces.
-        first = _in_order(buckets)[0][0]
-        checks_itself = first.update() is None and first.members[0].format.is_native
-        unchecked = first if checks_itself and not store.on_host else None
+        unchecked = None
+        if not (store.on_host or context.rules.update_all):
+            first = _in_order(buckets)[0][0]
+            unchecked = first if not first.update() and first.members[0].format.is_native else None
         self.check([each for each in buckets if each is not unchecked], controls)
         params = (member.param for bucket in buckets for member in bucket.members)
         if store.on_host and upkeep.adopt_state(context, params):
             buckets = [_with_state_found_anew(context, each) for each in buckets]
-        run_buckets(Step(store, controls, context.kinds, fuses=fuses), buckets, of_params)
+        step = Step(store, controls, context.kinds, fuses=fuses, running=context.running())
+        run_buckets(context.rules, step, buckets, of_params)
 
 
 def find_controls(context: Context, plan: Plan, scaling: Controls, grad_norm: Norm) -> Controls:
@@ -136,7 +143,24 @@ def _in_order(buckets: list[Bucket]) -> list[list[Bucket]]:
     return first + [each for each in every if not each[0].rule.has_matrices]
 
 
-def run_buckets(step: Step, buckets: list[Bucket], of_params: Tensor | None) -> None:
+def advance_running_scalars(
+    context: Context, controls: Controls, scalars: Sequence[Tensor]
+) -> None:
+    """`scalars` are as in Tensors."""
+    if (running := context.running()) is not None:
+        rule, inputs = context.rules.rules[0], []
+        for number, group in enumerate(context.groups):
+            inputs.append({each.name: each.read(group) for each in rule.inputs})
+            inputs[-1].update(given_inputs(context, rule, number, scalars))
+        context.rules.advance(running, inputs, controls)
+
+
+def run_buckets(
+    rules: RuleSet, step: Step, buckets: list[Bucket], of_params: Tensor | None
+) -> None:
+    if rules.update_all is not None:
+        rules.update_all(step, buckets)
+        return
     results: list[tuple[Bucket, Tensor | None]] = []
     for some in _in_order(buckets):
         update = some[0].update()

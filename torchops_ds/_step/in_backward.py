@@ -82,7 +82,7 @@ class StepInBackward:
         with self._context.lock:
             if self._context.is_in_backward:
                 raise RuntimeError(f"{self._owner}: expected one block at a time, got a second")
-            self._expect_no_clipping()
+            self._expect_no_sums_over_all()
             self._watch, self._pass = _BackwardWatch(self._backward).__enter__(), None
             self._context.is_in_backward = True
 
@@ -206,7 +206,7 @@ class StepInBackward:
         """Raise all that a step would, but for what it would say of the gradients."""
         context = self._context
         with context.lock:
-            self._expect_no_clipping()
+            self._expect_no_sums_over_all()
             upkeep.begin_step(context)
             context.check_groups()
             upkeep.compact(context)
@@ -223,7 +223,12 @@ class StepInBackward:
             if with_state:
                 self._executor.check(self._executor.plan(with_state, with_grads=False), {}, False)
 
-    def _expect_no_clipping(self) -> None:
+    def _expect_no_sums_over_all(self) -> None:
+        if self._context.rules.update_all is not None:
+            raise RuntimeError(
+                f"{self._owner}: its update needs sums over all gradients first. Take a plain "
+                "step; to free the device's gradients, use offload_gradients."
+            )
         for group in self._context.groups:
             if limit := options.max_grad_norm(group):
                 expected = "0 or None (a global norm needs all gradients first)"

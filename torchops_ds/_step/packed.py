@@ -108,7 +108,7 @@ class Packer:
         if not self._is_native(kernel, params[0].device):
             return _NOT_NATIVE
         layout, settings = (torch.frombuffer(table, dtype=torch.uint8) for table in tables)
-        places = self._by_sharding(grads, shardings) if dtensors else [(None, grads)]
+        places: Any = self._by_sharding(grads, shardings) if dtensors else [(None, grads)]
         leading = kernel.name, params, grads, packs, layout, settings, scalars
         return PackedCall(*leading, some, dtensors, places)
 
@@ -174,7 +174,10 @@ class Packer:
     ) -> list[tuple[Sharding | None, list[Tensor]]]:
         """In the order of the buckets, as another rank may take that route."""
         return [
-            (self._shardings[number], [x for x, n in zip(grads, shardings, strict=False) if n == number])
+            (
+                self._shardings[number],
+                [x for x, n in zip(grads, shardings, strict=False) if n == number],
+            )
             for number in dict.fromkeys(shardings)
         ]
 
@@ -186,7 +189,10 @@ class Packer:
 
 @functools.lru_cache(maxsize=256)
 def _stored_as(
-    specs: tuple[StateSpec, ...], chosen: tuple[tuple[str, object], ...], dtype: torch.dtype, shape: torch.Size
+    specs: tuple[StateSpec, ...],
+    chosen: tuple[tuple[str, object], ...],
+    dtype: torch.dtype,
+    shape: torch.Size,
 ) -> _C.StoredAs | None:
     if not (format := format_of(specs, dict(chosen), dtype)).is_native:
         return None

@@ -31,6 +31,7 @@ def move_to(context: Context, directory: Path | None, budget: int, offloads: boo
         else FileStore(name, directory, budget, offloads)
     )
     context.state = state_for(context.store, context.state)
+    upkeep.place_running_scalars(context)
     try:
         if directory is not None:
             context.store.reserve(
@@ -100,7 +101,9 @@ PICKLED = ("swap", "offload", "offload_gradients", "skipped", "_norm_group")
 def to_pickle(context: Context) -> dict[str, Any]:
     store, groups = context.store, groups_to_save(context)
     pickled: dict[str, Any] = {"skipped": context.reports.skipped_so_far()}
-    if options.max_grad_norm(groups[0]):  # a process group cannot be pickled
+    if (
+        options.max_grad_norm(groups[0]) or context.rules.update_all
+    ):  # a process group cannot be pickled
         pickled["_norm_group"] = context.norm_group
     if isinstance(store, FileStore):
         pickled["swap"] = store.directory, store.budget, store.offloads

@@ -33,7 +33,7 @@ from .._torch.tensors import storage_id
 from . import upkeep
 from .buckets import collect, scalars_of, tensors_of
 from .context import Share
-from .execute import Executor, Norm, find_controls, run_buckets
+from .execute import Executor, Norm, advance_running_scalars, find_controls, run_buckets
 from .graph_ops import Link, tokens
 
 
@@ -76,7 +76,7 @@ class Tracer:
         options.check_one_clipping_norm(context.name, context.groups)
         buckets = collect(context, tensors_of(context, shares), with_seeds=is_exported)
         controls = find_controls(context, buckets, scaling, grad_norm)
-        step = Step(context.store, controls, context.kinds)
+        step = Step(context.store, controls, context.kinds, running=context.running())
         if buckets and not is_exported:  # an exported graph has public ops alone
             gate = torch.zeros((), dtype=torch.float32, device=buckets[0].inputs["lr"].device)
             draws = any([any_draws(bucket.members) for bucket in buckets])
@@ -88,7 +88,8 @@ class Tracer:
             for bucket in buckets:  # adding this 0 makes every op of the graph wait for those
                 bucket.inputs["lr"] = bucket.inputs["lr"] + as_scalar(gate, bucket.place.device)
         if buckets:
-            run_buckets(step, buckets, context.reports.of_params)
+            run_buckets(context.rules, step, buckets, context.reports.of_params)
+        advance_running_scalars(context, controls, ())
         context.reports.note_controls(controls)
 
     @run_while_tracing
@@ -107,7 +108,8 @@ class Tracer:
             upkeep.begin_step(context)
             upkeep.create_state(context, shares)
             upkeep.compact(context)
-        for tensor in (*arrays_in(context.state.values()), *context.reports.tensors()):
+        scalars = [group[name] for group in context.groups for name in context.rules.running]
+        for tensor in (*arrays_in(context.state.values()), *context.reports.tensors(), *scalars):
             mark_static_address(tensor)
 
     @run_while_tracing
@@ -119,6 +121,7 @@ class Tracer:
             rule = context.rules.rule_for(groups[param], param)
             format = format_of(rule.states, groups[param], param.dtype)
             is_traceable = rule.shards_are_traceable or not _shards.is_sharded(param)
+            is_traceable &= not (context.rules.update_all and context.norm_group)
             if context.store.on_host or not (
                 is_traceable and rule.is_traceable and format.is_native
             ):

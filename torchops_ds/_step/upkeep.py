@@ -1,14 +1,16 @@
 """Keeps `optimizer.state` fit for the next step: makes it, converts it, and moves it."""
 
+import functools
 from collections.abc import Iterable, Iterator, Sequence
 
 import torch
 from torch.nn.parameter import is_lazy
 
-from .._rules import options, unfinished
+from .._rules import options, running, unfinished
 from .._state import entries, precision, seeds
-from .._state.specs import format_of
-from .._tensors import lasting_tensors
+from .._state.specs import StateSpec, format_of
+from .._tensors import HOST, lasting_tensors
+from .._torch.dispatcher import unintercepted
 from .._values import Group
 from .context import Context, Share
 
@@ -31,17 +33,35 @@ def begin_step(context: Context) -> None:
     if context.had_matrices:
         clips = bool(options.max_grad_norm(groups[0])) and context.norm_group is None
         options.expect_no_partitions(context.name, context.rules, groups, clips)
+    context.rules.expect_ready(context.name, groups)
     expect_whole(context)
     context.used_gradients.clear()
     follow_gradients(context)
-    context.copied_scales.before_step(context.name, state)
-    if context.after_load is not None:
-        context.after_load.apply(state)
-        context.after_load = None
+    end_loading(context)
+    place_running_scalars(context)
     context.counts.before_step(groups, state, context.store.offloads)
     seeds.choose_missing(groups, context.store.offloads)
     if context.rules.reports:  # parameters may have come or gone
         context.reports.fit(groups)
+
+
+def end_loading(context: Context) -> None:
+    """Before the weights move."""
+    context.copied_scales.before_step(context.name, context.state)
+    if context.after_load is not None:
+        context.after_load.apply(context.state)
+        context.after_load = None
+
+
+def place_running_scalars(context: Context) -> None:
+    if context.rules.running:
+        devices = (param.device for group in context.groups for param in group["params"])
+        device = HOST if context.store.offloads else next(devices, HOST)
+        context.was_captured |= device.type == "cuda" and torch.cuda.is_current_stream_capturing()
+        with lasting_tensors(), unintercepted():
+            running.place(
+                context.groups, context.rules.running, HOST if device.type == "meta" else device
+            )
 
 
 def end_step(context: Context, was_packed: bool = False) -> None:
@@ -54,6 +74,7 @@ def note_groups(context: Context, groups: Sequence[Group]) -> None:
     params = (p for group in groups for p in group["params"] if not is_lazy(p))
     context.had_matrices |= any(len(getattr(p, "ds_shape", p.shape)) >= 2 for p in params)
     context.reports.fit(context.groups)
+    place_running_scalars(context)
     follow_gradients(context)
 
 
@@ -81,6 +102,16 @@ def create_state(context: Context, shares: Iterable[Share], may_draw: bool = Tru
     context.reports.fit(context.groups)
 
 
+def restart_from_weights(context: Context, params: Iterable[torch.Tensor]) -> None:
+    """For weights that have been set before their first step."""
+    groups = context.groups_by_param()
+    for param in params:
+        state = context.state.get(param)
+        for spec in context.rules.rule_for(groups[param], param).states if state else ():
+            if spec.starts_as_weight and state["step"] == 0:
+                entries.start_as_weight(state, param, spec.codec_for(groups[param], param.dtype))
+
+
 def settle_state(context: Context) -> None:
     """Make the state fit the options and the weights as they are, as the next step would."""
     expect_whole(context)
@@ -103,7 +134,12 @@ def settle_state(context: Context) -> None:
 @lasting_tensors()
 def adopt_state(context: Context, params: Iterable[torch.Tensor]) -> bool:
     """Copy to the store what others have put into `state`. Returns whether there was any."""
-    return entries.adopt(context.store, params, context.state, context.rules.states)
+    groups = functools.cache(context.groups_by_param)  # the usual step never asks
+
+    def specs_of(param: torch.Tensor) -> list[StateSpec]:
+        return context.rules.states_for(groups()[param], param)
+
+    return entries.adopt(context.store, params, context.state, specs_of)
 
 
 def compact(context: Context) -> None:

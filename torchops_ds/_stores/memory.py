@@ -88,7 +88,9 @@ class Store:
         made: dict[int, torch.Tensor] = {}
         for device, members in self._shares(needs):
             size = sum(self._room(needs[index].nbytes) for index in members)
-            buffer = self._versioned(in_huge_pages(torch.empty(size, dtype=torch.uint8, device=device)))
+            buffer = self._versioned(
+                in_huge_pages(torch.empty(size, dtype=torch.uint8, device=device))
+            )
             pack = Pack(storage := buffer.untyped_storage())
             if buffer.is_cuda:
                 weakref.finalize(storage, _await_other_streams, device).atexit = False

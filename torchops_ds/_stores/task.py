@@ -17,6 +17,7 @@ class Task(NamedTuple):
     needs_whole_members: bool = False
     runs_on_the_device: bool = False
     """Whether a store that offloads leaves the weights where they are."""
+    only_reads_weights: bool = False
 
     def pieces(self, member: Operands, most: int) -> Iterator[Operands]:
         """A member's count advances with its last piece, so the others get copies of it."""

@@ -132,7 +132,7 @@ class HostTransfer:
                 endings.callback(self._streams[device].end)
             for number, members in away:
                 for share, size in _shares(tasks[number], members, most_bytes):
-                    arriving.append(self._fetch(number, share, size))
+                    arriving.append(self._fetch(tasks[number], number, share, size))
                     while len(arriving) > (_AHEAD if size <= self._buffer_bytes else 0):
                         yield from self._serve(arriving.popleft())
             while arriving:
@@ -141,7 +141,7 @@ class HostTransfer:
     def close(self) -> None:
         self._buffers.clear()
 
-    def _fetch(self, number: int, members: list[Operands], size: int) -> _Load:
+    def _fetch(self, task: Task, number: int, members: list[Operands], size: int) -> _Load:
         streams = self._streams[members[0].weight.device]
         if size > self._buffer_bytes:
             buffer, down, up = _Buffer(size, pinned=False), None, None
@@ -159,7 +159,8 @@ class HostTransfer:
                 copies.append((on_host[i], tensor))
                 start += _room([tensor])
             staged.append(member._replace(weight=on_host[0], grad=on_host[1]))
-            weights.append((member.weight, on_host[0]))
+            if not task.only_reads_weights:
+                weights.append((member.weight, on_host[0]))
         return _Load(number, staged, buffer, _start(down, copies), up, weights)
 
     def _serve(self, load: _Load) -> Iterator[Work]:

@@ -76,3 +76,16 @@ def forbid_data_pointer(tensor: torch.Tensor, message: str) -> None:
 def is_view(tensor: torch.Tensor) -> bool:
     """For autograd."""
     return tensor._is_view()
+
+
+def drop_gathered_weights() -> None:
+    """Call it before shards are changed outside a step.
+
+    After a forward pass that no backward follows, FSDP2 keeps the root's weights gathered, and
+    would go on using those.
+    """
+    fsdp: Any = sys.modules.get("torch.distributed.fsdp")
+    states = sys.modules.get("torch.distributed._composable_state")
+    for module in list(states._module_state_mapping) if fsdp and states else ():
+        if isinstance(module, fsdp.FSDPModule):
+            module.reshard()

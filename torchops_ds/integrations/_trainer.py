@@ -13,6 +13,7 @@ import torch
 from .._checkpoint import notice
 from .._checks import refuse
 from .._values import from_texts
+from ..optim import FusedAdamWScheduleFree
 from ..optim._base import FusedOptimizer
 from . import _trainer_arguments as arguments
 from ._trainer_arguments import OWNER
@@ -80,9 +81,25 @@ class _Integration:
             (accelerator, "prepare", self._prepare),
             (accelerator, "clip_grad_norm_", self._clip_grad_norm_),
         ]
+        if issubclass(self._cls, FusedAdamWScheduleFree):  # the Trainer does it only to evaluate
+            replacements += [
+                (trainer, "save_model", self._with_the_average),
+                (trainer, "_load_best_model", self._with_the_average),
+                (trainer, "train", self._ending_in_the_average),
+            ]
         for owner, name, method in replacements:
             own = functools.partial(getattr(type(owner), name), owner)
             setattr(owner, name, functools.partial(method, own))
+
+    def _with_the_average(self, method: Any, *arguments: Any, **keywords: Any) -> Any:
+        if self._optimizer is not None:
+            self._optimizer.eval()
+        return method(*arguments, **keywords)
+
+    def _ending_in_the_average(self, train: Any, *arguments: Any, **keywords: Any) -> Any:
+        result = train(*arguments, **keywords)
+        self._optimizer.eval()
+        return result
 
     def _create_optimizer(self, create: Any, model: Any = None) -> Any:
         """The trainer builds torch's AdamW, which has no state yet, and we take its groups."""

@@ -21,10 +21,13 @@ _RULES: dict[str, Any] = {
     "adafactor": optim.FusedAdafactor,
     "adagrad": optim.FusedAdagrad,
     "lion": optim.FusedLion,
+    "schedule_free_adamw": optim.FusedAdamWScheduleFree,
     "sgd": optim.FusedSGD,
 }
 """By the word for it in the Trainer's `optim`."""
-_OPTIM = re.compile(r"(paged_)?([a-z]+)(?:_(?:torch|bnb|fused|xla|npu))*(?:_(\d+)bit)?")
+_OPTIM = re.compile(
+    r"(paged_)?(schedule_free_adamw|[a-z]+)(?:_(?:torch|bnb|fused|xla|npu))*(?:_(\d+)bit)?"
+)
 
 _AT_ADAMWS_RATE: dict[type, dict[str, Any]] = {
     optim.FusedAdafactor: {"scale_parameter": False, "relative_step": False},
@@ -94,6 +97,9 @@ def keywords(
     if args.weight_decay and "weight_decay" not in _defaults_of(cls):
         expected = f"0, as {cls.__name__} has no such hyperparameter"
         refuse(OWNER, "weight_decay", expected, args.weight_decay)
+    if issubclass(cls, optim.FusedProdigy) and "lr" not in options and args.learning_rate < 0.1:
+        expected = "about 1, as it multiplies the rate that Prodigy finds (to insist, pass lr=...)"
+        refuse(OWNER, "learning_rate", expected, args.learning_rate)
     betas = args.adam_beta1, args.adam_beta2
     theirs = theirs or {"lr": args.learning_rate, "betas": betas, "eps": args.adam_epsilon}
     # A limit of inf clips nothing, and still measures the norm for the log.

@@ -15,7 +15,7 @@ from torch.optim.optimizer import ParamsT
 
 from .._checkpoint import float32_weights, migrations, save
 from .._checkpoint.versions import FORMAT_VERSION
-from .._checks import refuse, switch
+from .._checks import NARROW_DTYPES, refuse, switch
 from .._gradients import left_over
 from .._rules import options
 from .._rules.bucket import Controls
@@ -406,6 +406,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
             upkeep.create_state(context, context.trained())
             for param, value in values.items():
                 float32_weights.set_weight(param, self.state.get(param, {}), value)
+            upkeep.restart_from_weights(context, values)
 
     def fp32_state_dict(self, model: torch.nn.Module, *, on_cpu: bool = False) -> dict[str, Any]:
         """The model's `state_dict` in float32, with the masters or extra bits in its weights.
@@ -422,9 +423,15 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         context, owner = self._context, f"{self._context.name}.fp32_state_dict"
         with context.lock, torch.no_grad():
             self._settle()
-            return float32_weights.float32_entries(
-                owner, model, context.groups_by_param(), self.state, on_cpu
-            )
+
+            def value_of(param: torch.Tensor) -> torch.Tensor | None:
+                state = self.state.get(param, {})
+                return (
+                    float32_weights.widened(param, state) if param.dtype in NARROW_DTYPES else None
+                )
+
+            params = context.groups_by_param()
+            return float32_weights.float32_entries(owner, model, params, value_of, on_cpu)
 
     def close(self) -> None:
         """Free the buffers, and remove any file. An earlier `state_dict()` stays readable.
@@ -493,6 +500,7 @@ class FusedOptimizer(protocols.OptimizerProtocols, torch.optim.Optimizer):
         options.pop_optimizer_level_options(name, group, self._given_for_all)
         options.check_group(name, self._context.rules, group, group["params"])
         options.check_one_clipping_norm(name, self.param_groups)
+        self._context.rules.check_all(name, self.param_groups)
 
     def _check_first_groups(self) -> None:
         """Judge what can be judged only when the constructor has added all its groups."""

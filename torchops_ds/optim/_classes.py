@@ -11,10 +11,12 @@ from .._step import upkeep
 from .._torch.callers import is_accelerate_placing_state, is_within_distributed_checkpoint
 from .._values import Group, Scalar, from_text
 from ..swap._arguments import PathArgument, encoded_path
+from ._average import FusedEMA
 from ._base import FusedOptimizer
 from ._elementwise import ElementwiseOptimizer, State
 from ._functional import functional
 from ._muon import FusedMuon
+from ._without_schedule import FusedAdamWScheduleFree, FusedProdigy
 
 __all__ = [
     "AdamW8bit",
@@ -23,9 +25,12 @@ __all__ = [
     "FusedAdagrad",
     "FusedAdam",
     "FusedAdamW",
+    "FusedAdamWScheduleFree",
+    "FusedEMA",
     "FusedLamb",
     "FusedLion",
     "FusedMuon",
+    "FusedProdigy",
     "FusedSGD",
     "State",
     "SwappedAdam",

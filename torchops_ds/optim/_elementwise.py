@@ -15,19 +15,21 @@ from ._base import FusedOptimizer
 
 
 class State(NamedTuple):
-    """Declares a tensor that an `ElementwiseOptimizer` keeps for each parameter. It starts at 0.
+    """Declares a tensor that an `ElementwiseOptimizer` keeps for each parameter.
 
     Args:
         never_negative: True for a variance. In 8 bits it then has twice the range, and never
             rounds to 0.
         precise: True keeps it in float32, whatever `state_dtype` says. That is for a state that
             holds weights, or that averages over thousands of steps: rounding would drown it.
+        starts_as_weight: True starts it as a copy of the weight, not at 0. It implies `precise`.
 
     >>> states = {"mean": State(), "variance": State(never_negative=True)}
     """
 
     never_negative: bool = False
     precise: bool = False
+    starts_as_weight: bool = False
 
 
 class ElementwiseOptimizer(FusedOptimizer):
@@ -70,7 +72,12 @@ class ElementwiseOptimizer(FusedOptimizer):
             if not isinstance(state, State):
                 refuse(cls.__name__, f"states[{name!r}]", "a State()", repr(state))
         specs = [
-            StateSpec(name, state.never_negative, is_wide=state.precise)
+            StateSpec(
+                name,
+                state.never_negative,
+                is_wide=state.precise or state.starts_as_weight,
+                starts_as_weight=state.starts_as_weight,
+            )
             for name, state in cls.states.items()
         ]
         texts = (name for name, default in cls.hyperparameters.items() if isinstance(default, str))

@@ -12,6 +12,7 @@ from .._checks import FLOAT_DTYPES, refuse, refusing_as
 from .._interrupts import deferred_interrupt
 from .._rules import options, unfinished
 from .._rules.bucket import Bucket, Controls
+from .._rules.running import Running
 from .._rules.step import Step
 from .._state import seeds
 from .._step import buckets, clipping, upkeep
@@ -29,6 +30,8 @@ class State(TypedDict):
     params: dict[str, Entries] | list[Entries]
     """For each parameter, what the class has in `optimizer.state`."""
     rounding_keys: Tensor
+    running: Entries
+    """What the class advances in its group, such as Prodigy's `d`."""
 
 
 class _Unpacked(Store):
@@ -65,11 +68,12 @@ class Functional:
                 "none (the state is the caller's; use the class)",
                 repr(keywords[name]),
             )
-        example = cls([{"params": []}], **keywords)
-        self._group, context = example.param_groups[0], example._context
+        example = self._built([{"params": []}])
+        self._group, context = example.param_groups[0], example._context  # noqa: SLF001
         self._rules, self._kinds, self._store = context.rules, context.kinds, context.store
         self._changeable = {"maximize", "max_grad_norm", *(x.key for x in self._rules.inputs)} - {
-            ""
+            "",
+            *self._rules.running,
         }
 
     def init(self, params: Tensors) -> State:
@@ -88,7 +92,7 @@ class Functional:
                 got = f"{type(param).__name__} of {getattr(param, 'dtype', 'no dtype')}"
                 refuse(f"{self._owner}.init", f"params[{name!r}]", "a plain tensor of floats", got)
         aliases = [param.detach().requires_grad_() for param in named.values()]
-        optimizer = self._cls(aliases, **self._keywords)
+        optimizer = self._built(aliases)
         context = optimizer._context  # noqa: SLF001
         context.store = _Unpacked()
         upkeep.begin_step(context)
@@ -99,6 +103,7 @@ class Functional:
             if isinstance(params, Mapping)
             else entries,
             "rounding_keys": seeds.all_keys(context.groups).to(aliases[0].device),
+            "running": {name: context.groups[0][name] for name in self._rules.running},
         }
 
     def step_(
@@ -126,7 +131,11 @@ class Functional:
         for name in hyperparameters:
             if name not in self._changeable:
                 refuse(owner, name, f"one of {', '.join(sorted(self._changeable))}", "another name")
-        found = self._buckets(owner, params, grads, state, hyperparameters)
+        if not (isinstance(state, Mapping) and "params" in state and "rounding_keys" in state):
+            refuse(owner, "state", "what init() has returned", type(state).__name__)
+        scalars = {name: state["running"][name] for name in self._rules.running}
+        group = {**self._group, **hyperparameters, **scalars}
+        found = self._buckets(owner, params, grads, state, group)
         given = {"grad_scale": grad_scale, "found_inf": found_inf}
         controls: Controls = {name: x for name, x in given.items() if x is not None}  # type: ignore[assignment]
         limit = hyperparameters.get("max_grad_norm", self._group["max_grad_norm"]) or 0.0
@@ -137,21 +146,31 @@ class Functional:
                 if grad_norm is None
                 else clipping.given_norm(owner, grad_norm, limit)
             )
-        step = Step(self._store, controls, self._kinds, state["rounding_keys"])
+        running = Running([group], in_place=True)
+        step = Step(self._store, controls, self._kinds, state["rounding_keys"], running=running)
         if is_traced():
-            return run_buckets(step, found, None)
+            return self._run(step, found, running)
         unfinished.expect_none(owner, [x.step for each in found for x in each.members])
         with refusing_as(owner):
             for bucket in found:
                 step.check(bucket, bucket.inputs["lr"].clone())
         with deferred_interrupt():
-            run_buckets(step, found, None)
+            self._run(step, found, running)
+
+    def _built(self, params: Any) -> FusedOptimizer:
+        optimizer = self._cls(params, **self._keywords)
+        if hasattr(optimizer, "train"):  # the caller's weights are those that it trains on
+            optimizer.train()
+        return optimizer
+
+    def _run(self, step: Step, found: list[Bucket], running: Running) -> None:
+        if found:
+            run_buckets(self._rules, step, found, None)
+            self._rules.advance(running, [found[0].inputs], step.controls)
 
     def _buckets(
-        self, owner: str, params: Any, grads: Any, state: State, hyperparameters: Mapping[str, Any]
+        self, owner: str, params: Any, grads: Any, state: State, group: Mapping[str, Any]
     ) -> list[Bucket]:
-        if not (isinstance(state, Mapping) and "params" in state and "rounding_keys" in state):
-            refuse(owner, "state", "what init() has returned", type(state).__name__)
         entries, params, grads = _by_name(state["params"]), _by_name(params), _by_name(grads)
         for what, given in (("params", params), ("grads", grads)):
             if len(given) != len(entries) or not all([name in given for name in entries]):
@@ -159,7 +178,7 @@ class Functional:
                     owner, what, f"the keys or length of init()'s ({list(entries)})", list(given)
                 )
         names = list(entries)
-        group = {**self._group, **hyperparameters, "params": [params[name] for name in names]}
+        group = {**group, "params": [params[name] for name in names]}
         if not is_traced():
             options.check_hyperparameters(owner, self._rules, group)
         indices = [index for index, name in enumerate(names) if grads[name] is not None]

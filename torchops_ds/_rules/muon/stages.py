@@ -11,6 +11,7 @@ import torch
 
 from ..._codecs import LowBits, StateCodec
 from ..._declarations import KERNELS, Input
+from ..._operands import with_states
 from .. import kernels
 from ..bucket import Bucket, Controls
 from ..rule import Results, Rule, rule_of_kernel
@@ -68,8 +69,8 @@ def _advance_momentum(step: Step, buckets: list[Bucket]) -> Updates:
             dtype = torch.promote_types(member.weight.dtype, torch.float32)
             # Zeros, as a skipped step writes nothing.
             updates[member.number] = workspace = torch.zeros_like(member.weight, dtype=dtype)
-            member = member.with_states(
-                lambda codec: isinstance(codec, StateCodec) and not codec.is_statistic
+            (member,) = with_states(
+                [member], lambda codec: isinstance(codec, StateCodec) and not codec.is_statistic
             )
             members.append(member._replace(weight=workspace, step=count))
         passes.append(bucket._replace(members=members))
@@ -101,7 +102,7 @@ def _move_weights(step: Step, buckets: list[Bucket], updates: Updates) -> None:
     passes = []
     for bucket in buckets:
         rule = bucket.rule._replace(kernel=_LAST_PASSES[bucket.inputs["cautious_decay"]])
-        weights = [each.with_states(lambda x: isinstance(x, LowBits)) for each in bucket.members]
+        weights = with_states(bucket.members, lambda x: isinstance(x, LowBits))
         members = [each._replace(grad=updates[each.number]) for each in weights]
         inputs = {**bucket.inputs, "maximize": False}
         passes.append(bucket._replace(rule=rule, inputs=inputs, members=members))
