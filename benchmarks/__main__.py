@@ -23,6 +23,7 @@ SUITES = [
     "weights_on_host",
     "muon",
     "more_rules",
+    "image_rules",
     "corners",
     "models",
     "compile_time",

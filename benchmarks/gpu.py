@@ -14,9 +14,12 @@ from torchops_ds.optim import (
     FusedAdafactor,
     FusedAdagrad,
     FusedAdam,
+    FusedAdamWScheduleFree,
+    FusedEMA,
     FusedLamb,
     FusedLion,
     FusedMuon,
+    FusedProdigy,
     FusedSGD,
 )
 
@@ -24,7 +27,18 @@ from . import gpu_offload, gpu_weights, peers
 from .harness import Contender, Result, compare
 from .launches import portable_kernels
 from .peers import MAX_GRAD_NORM, SEVEN_BYTES
-from .workloads import GPT2, GPT2_MATRICES, LLAMA_1B, SMALL, Shapes, parameters
+from .workloads import (
+    AUDIO,
+    EXPERTS,
+    GPT2,
+    GPT2_MATRICES,
+    LLAMA_1B,
+    LORA_448,
+    SMALL,
+    UNET,
+    Shapes,
+    parameters,
+)
 
 DEVICE = os.environ.get("TORCHOPS_DS_TEST_DEVICE", "cuda")
 
@@ -61,6 +75,21 @@ def _at_odd_offsets(make: Maker) -> Maker:
     return make_shifted
 
 
+def _in_channels_last(make: Maker) -> Maker:
+    def make_permuted(params: peers.Params) -> Contender:
+        for param in (each for each in params if each.dim() == 4):
+            pair: Any = param.data, param.grad
+            param.data, param.grad = (x.contiguous(memory_format=torch.channels_last) for x in pair)
+        return make(params)
+
+    return make_permuted
+
+
+def _schedule_free(params: peers.Params) -> Contender:
+    (optimizer := FusedAdamWScheduleFree(params, peers.LR, **SEVEN_BYTES)).train()
+    return optimizer.step
+
+
 _PORTABLE = "7 bytes, portable"
 _ADAM, _TORCH = "FusedAdam", "torch AdamW(fused=True)"
 _CLIPPED, _COPY = "torch: clip, fused step", "a copy of the same bytes"
@@ -90,6 +119,11 @@ _MAKERS: dict[str, Maker] = {
     _CLIPPED: peers.torch_clipped,
     _COPY: _copy,
     "a copy that moves 12 bytes": partial(_copy, moved=6),
+    "7 bytes, channels_last": _in_channels_last(_ours(FusedAdam, **SEVEN_BYTES)),
+    "FusedAdafactor, channels_last": _in_channels_last(_ours(FusedAdafactor)),
+    "FusedProdigy, 11 bytes": _ours(FusedProdigy, growth_rate=1.0, **SEVEN_BYTES),
+    "FusedAdamWScheduleFree, 8 bytes": _schedule_free,
+    "FusedEMA": lambda params: FusedEMA(params).update,
     "FusedAdam, odd offsets": _at_odd_offsets(_ours(FusedAdam)),
     "torch, odd offsets": _at_odd_offsets(peers.torch_fused_adamw),
 }
@@ -122,6 +156,12 @@ def _cases() -> Iterator[tuple[str, Shapes, torch.dtype, Mapping[str, float | No
     for package in filter(importlib.util.find_spec, ["bitsandbytes", "torchao"]):
         eight[f"{package} AdamW8bit"] = 1.0
     yield "Adam in 7 bytes, GPT-2", GPT2, torch.bfloat16, eight
+    models = {"a UNet": UNET, "experts": EXPERTS, "an audio model": AUDIO, "LoRA": LORA_448}
+    for name, shapes in models.items():
+        rows = ["FusedAdam, 7 bytes", "a copy that moves 12 bytes", "FusedAdafactor"]
+        rows += ["FusedProdigy, 11 bytes", "FusedAdamWScheduleFree, 8 bytes", "FusedEMA"]
+        rows += ["7 bytes, channels_last", "FusedAdafactor, channels_last"] * (shapes is UNET)
+        yield f"bf16, {name}", shapes, torch.bfloat16, dict.fromkeys(rows)
     portable = {_PORTABLE: None, "FusedAdam, 7 bytes": 1 / 3}
     yield "The portable kernels, a Llama of 1B", LLAMA_1B, torch.bfloat16, portable
     for name, dtype in {"fp32": torch.float32, "bf16": torch.bfloat16}.items():

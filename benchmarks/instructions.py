@@ -15,6 +15,7 @@ import torch
 
 import torchops_ds
 from torchops_ds import _cuda
+from torchops_ds.cli.table import format_table
 from torchops_ds.optim import FusedAdam
 
 from .harness import Result
@@ -90,13 +91,19 @@ def _print_emulated() -> None:
     with machine.controlled() as seen:
         step()
         print(f"PTX on the emulator, whole step: {seen.instructions / param.numel():.1f}")
+    shapes = importlib.import_module("tests.cuda.shapes")
+    rows = [("instructions / accesses", *shapes.KINDS)]
+    for name in shapes.SHAPES:
+        every = (shapes.counts(machine.controlled, kind, name) for kind in shapes.KINDS)
+        rows.append((name, *(f"{count:.0f} / {accesses:.1f}" for count, accesses in every)))
+    print(format_table(rows))
 
 
 def run(options: argparse.Namespace) -> Iterator[Result]:
     if _cuda.kernels.register and options.only in TITLE:
         # In a new process, as the emulator takes the CPU's ops for good.
         emulated = subprocess.check_output([sys.executable, "-m", __name__], text=True)
-        yield Result(TITLE, {}, notes=[*_machine_code(), emulated.splitlines()[-1]])
+        yield Result(TITLE, {}, notes=[*_machine_code(), emulated[emulated.index("PTX on") :]])
 
 
 if __name__ == "__main__":

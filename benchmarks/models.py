@@ -1,7 +1,7 @@
 """Every class in every encoding on the tensors of five kinds of model, by its time for a byte."""
 
 import argparse
-import itertools
+import statistics
 from collections.abc import Callable, Iterator
 from functools import partial
 from typing import Any
@@ -16,8 +16,8 @@ from .harness import Result, compare
 from .peers import SEVEN_BYTES
 from .workloads import parameters
 
-TITLE = "Time for a byte, against Adam in fp32 on GPT-2"
-_TARGET, _SHOWN = 4, 25
+TITLE = "Time for a byte, against Adam on GPT-2"
+_TARGET, _SHOWN = 4, 20
 
 MODELS: dict[str, tuple[workloads.Shapes, bool]] = {
     "language model": (workloads.GPT2[1:50], False),
@@ -48,6 +48,9 @@ CLASSES: dict[str, Callable[..., Any]] = {
     "Adagrad": optim.FusedAdagrad,
     "Adafactor": optim.FusedAdafactor,
     "Adafactor, momentum": partial(optim.FusedAdafactor, beta1=0.9),
+    "Prodigy": partial(optim.FusedProdigy, growth_rate=1.0),
+    "Prodigy, slice_p=11": partial(optim.FusedProdigy, growth_rate=1.0, slice_p=11),
+    "Schedule-Free": optim.FusedAdamWScheduleFree,
 }
 
 
@@ -57,25 +60,38 @@ def _bytes_of(optimizer: Any) -> float:
     return optimizer.explain().device_bytes * count
 
 
+def _made(name: str, params: Any, mode: dict[str, Any]) -> Any:
+    optimizer = CLASSES[name](params, lr=1e-5, **mode)
+    getattr(optimizer, "train", list)()
+    return optimizer
+
+
 def run(options: argparse.Namespace) -> Iterator[Result]:
-    headline, rows = optim.FusedAdamW(parameters(workloads.GPT2)), []
-    for model, encoding in itertools.product(MODELS, ENCODINGS):
-        (shapes, channels_last), (dtype, mode) = MODELS[model], ENCODINGS[encoding]
-        names = [x for x in CLASSES if options.only in f"{TITLE}: {x}; {encoding}; {model}"]
-        if not names:
-            continue
-        params = parameters(shapes, dtype, channels_last=channels_last)
-        every = {name: CLASSES[name](params, lr=1e-5, **mode) for name in names}
-        steps = {"headline": headline.step, **{name: each.step for name, each in every.items()}}
-        result = compare(model, steps, max(options.rounds // 4, 1), warmup=1)
-        for name, each in every.items():
-            slowness = result.ratio(name) * _bytes_of(headline) / _bytes_of(each)
-            rows.append((slowness, name, encoding, model, f"{result.median(name) * 1e3:.3g}"))
+    wide, rows = _made("AdamW", parameters(workloads.GPT2), {}), []
+    for encoding, (dtype, mode) in ENCODINGS.items():
+        adam = _made("AdamW", parameters(workloads.GPT2, dtype), mode)
+        for model, (shapes, channels_last) in MODELS.items():
+            names = [x for x in CLASSES if options.only in f"{TITLE}: {x}; {encoding}; {model}"]
+            if not names:
+                continue
+            params = parameters(shapes, dtype, channels_last=channels_last)
+            every = {"alike": adam, "fp32": wide, **{x: _made(x, params, mode) for x in names}}
+            steps = {name: each.step for name, each in every.items()}
+            result = compare(model, steps, max(options.rounds // 4, 1), warmup=1)
+            costs = {name: result.ratio(name) / _bytes_of(each) for name, each in every.items()}
+            rows += [
+                (costs[x] / costs["alike"], costs[x] / costs["fp32"], x, encoding, model)
+                for x in names
+            ]
     if rows:
         rows.sort(reverse=True)
-        header = "times as slow", "class", "encoding", "model", "ms"
-        table = [header, *((f"{x:.2f}", *rest) for x, *rest in rows)]
+        header = "Adam in that encoding", "in fp32", "class", "encoding", "model"
+        table = [header, *((f"{alike:.2f}", f"{fp32:.2f}", *rest) for alike, fp32, *rest in rows)]
         (options.out / "models.txt").write_text(format_table(table))
-        missed, median = sum(x > _TARGET for x, *_ in rows), rows[len(rows) // 2][0]
-        verdict = f"The median of {len(rows)} is {median:.2f}, and {missed} are over {_TARGET}."
-        yield Result(TITLE, {}, notes=[format_table(table[: _SHOWN + 1]), verdict])
+        notes = [format_table(table[: _SHOWN + 1])]
+        for name, column in zip(header, ([x[0] for x in rows], [x[1] for x in rows]), strict=False):
+            median, missed = statistics.median(column), sum(x > _TARGET for x in column)
+            notes.append(
+                f"{name}: the median of {len(rows)} is {median:.2f}, {missed} are over {_TARGET}."
+            )
+        yield Result(TITLE, {}, notes=notes)

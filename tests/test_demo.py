@@ -112,3 +112,17 @@ def test_smollm2_learns_alike_in_each_way_and_in_less_than_its_weights(tmp_path)
     peaks, before, after = ([*map(float, column)] for column in zip(*rows, strict=True))
     assert peaks[0] > peaks[1] > peaks[2] > 1 > peaks[3] == peaks[4]
     assert max(after) < min(before) - 0.05 and max(after) - min(after) < 0.01
+
+
+@pytest.mark.parametrize(
+    "arguments",
+    [
+        ["--model", "tiny", "--steps", "80"],
+        pytest.param(["--model", "tiny", "--optimizer", "schedule-free"], marks=pytest.mark.slow),
+    ],
+)
+def test_the_unet_learns_and_its_average_is_saved(arguments, tmp_path):
+    output = run_python("examples/image_model.py", *arguments, "--out", tmp_path).stdout
+    before, *after = map(float, re.findall(r"held-out loss .*: ([\d.]+)", output))
+    assert len(set(after)) == 2 and max(after) < 0.6 * before
+    assert (tmp_path / "diffusion_pytorch_model.safetensors").is_file()

@@ -16,9 +16,11 @@ from torchops_ds.optim import (
     FusedAdafactor,
     FusedAdagrad,
     FusedAdamW,
+    FusedAdamWScheduleFree,
     FusedLamb,
     FusedLion,
     FusedMuon,
+    FusedProdigy,
     FusedSGD,
 )
 from torchops_ds.zenflow import AdamWorker
@@ -95,6 +97,9 @@ def test_offloaded_gradients_under_the_trainers_own_clipping(tmp_path):
         (FusedMuon, False, SEVEN_BYTES),
         (FusedMuon, True, OFFLOAD),
         (FusedLion, False, {}),
+        (FusedProdigy, True, {"lr": 1.0, "d0": 1e-3, "slice_p": 3, **SEVEN_BYTES}),
+        (FusedAdamWScheduleFree, False, SEVEN_BYTES),
+        (FusedAdamWScheduleFree, False, {"master_weights": True, **OFFLOAD}),
         (FusedLamb, False, {"master_weights": True}),
         (FusedSGD, False, {"momentum": 0.9}),
         (FusedAdagrad, False, OFFLOAD),
@@ -111,7 +116,8 @@ def test_a_resumed_run_is_bit_identical(tmp_path, kind, lora, options):
         return snapshot(optimizer)
 
     straight = run("straight")
-    assert {state["step"].item() for state in straight["tensors"]} == {6}
+    # Prodigy does not count the first step, whose rate is 0.
+    assert {state["step"].item() for state in straight["tensors"]} == {6 - (kind is FusedProdigy)}
     assert_same(run("resumed", str(tmp_path / "straight" / "checkpoint-3")), straight)
     assert not (tmp_path / "resumed" / "checkpoint-3").exists()
 
@@ -368,3 +374,35 @@ def test_the_example_on_distilgpt2(tmp_path, monkeypatch):
     monkeypatch.delenv("HF_HUB_OFFLINE")
     (ours, theirs), (small, large) = example(tmp_path, monkeypatch)
     assert ours == pytest.approx(theirs, abs=0.01) and small < large / 3
+
+
+@pytest.mark.parametrize("loads_the_best", [False, True])
+def test_with_schedule_free_the_trainer_evaluates_saves_and_ends_with_the_average(
+    tmp_path, loads_the_best
+):
+    from safetensors.torch import load_file
+
+    settings = {"lr_scheduler_type": "constant", "optim": "schedule_free_adamw", "max_steps": 7}
+    theirs = make_trainer(tmp_path / "theirs", **settings, save_strategy="no")
+    theirs.train()
+    theirs.optimizer.eval()
+    ours = make_trainer(tmp_path / "ours", **settings)
+    if loads_the_best:
+        ours.eval_dataset, arguments = ours.train_dataset[:4], ours.args
+        arguments.eval_strategy, arguments.eval_steps = type(arguments.eval_strategy).STEPS, 3
+        arguments.load_best_model_at_end, arguments.metric_for_best_model = True, "step"
+        arguments.greater_is_better, ours.compute_metrics = (
+            True,
+            lambda _: {"step": ours.state.global_step},
+        )
+    use_in_trainer(ours, FusedAdamWScheduleFree, warmup_steps=2)
+    ours.train()
+    saved = load_file(tmp_path / "ours" / "checkpoint-7" / "model.safetensors")
+    for found in (ours.model.state_dict(), saved):
+        expected = {name: theirs.model.state_dict()[name] for name in found}
+        torch.testing.assert_close(dict(found), expected, rtol=0, atol=2e-6)
+
+
+def test_a_learning_rate_for_adamw_is_refused_for_prodigy(tmp_path):
+    with pytest.raises(ValueError, match="learning_rate: expected about 1"):
+        use_in_trainer(make_trainer(tmp_path), FusedProdigy)

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support.kernels import INSTRUCTION_SETS, threads, using
+from tests.support.process import run_python
 from tests.support.steps import assert_same_bits
 from tests.support.training import give_grads, params_of, snapshot, through_a_file, train
 from torchops_ds.optim import FusedAdafactor, FusedAdam
@@ -155,3 +156,23 @@ def test_torchs_class_fails_on_a_run_that_it_would_continue_with_other_steps(opt
         theirs.step()
     ours.load_state_dict(ours.state_dict())
     assert ours.param_groups[0]["eps"] == (None, 1e-3)
+
+
+@pytest.mark.parametrize(
+    "shape", [(40_000_000,), (2000, 2000, 3, 3), (8, 5_000_000), (4000, 3000, 3)]
+)
+def test_a_step_takes_no_memory_of_the_parameters_size(shape):
+    """The kernel's own memory is none of torch's, so this asks the system."""
+    program = f"""
+import resource, torch
+from torchops_ds.optim import FusedAdafactor
+
+param = torch.ones({shape}, dtype=torch.bfloat16)
+param.grad = torch.ones_like(param)
+optimizer = FusedAdafactor([param], max_grad_norm=1.0, rounding_seed=0)
+optimizer.step(grad_norm=float("inf"))  # makes the state, and is skipped
+before = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss
+optimizer.step()
+print((resource.getrusage(resource.RUSAGE_SELF).ru_maxrss - before) * 1024 / param.numel())
+"""
+    assert float(run_python("-c", program).stdout) < 0.25

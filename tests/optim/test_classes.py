@@ -17,6 +17,8 @@ from tests.support.training import (
     OPTIMIZERS,
     ElementwiseAdam,
     MomentumSGD,
+    Prodigy,
+    ScheduleFree,
     build,
     each_mode,
     each_optimizer,
@@ -36,7 +38,8 @@ from torchops_ds.optim import FusedAdam, FusedLamb, FusedLion, FusedSGD
 @pytest.mark.parametrize(
     ("make", "options"),
     [
-        *((make, {}) for make in OPTIMIZERS),
+        # The files of these two hold them to their authors' packages.
+        *((make, {}) for make in OPTIMIZERS if make not in (Prodigy, ScheduleFree)),
         (FusedSGD, {}),
         (MomentumSGD, {"dampening": 0.3}),
         (MomentumSGD, {"nesterov": True}),
@@ -106,7 +109,7 @@ def test_keywords_frozen_parameters_and_later_groups(device, make):
     optimizer.add_param_group({"params": [("later", later)], "lr": 0})
     optimizer.step()
     assert (first < 1).all() and (frozen == 1).all() and (later == 1).all()
-    assert frozen not in optimizer.state and optimizer.state[later]["step"] == 1
+    assert frozen not in optimizer.state and optimizer.state[later]["step"] == (make is not Prodigy)
 
 
 @each_optimizer

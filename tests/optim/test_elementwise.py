@@ -5,17 +5,20 @@ from unittest import mock
 import pytest
 import torch
 
+from tests.optim.test_encoded_checkpoints import peak_bytes
 from tests.support.steps import assert_same_bits
 from tests.support.training import (
     MODES,
     SEVEN_BYTES,
     ElementwiseAdam,
     build,
+    each_mode,
     ones,
     params_of,
     snapshot,
     train,
 )
+from tests.support.two_layers import model_in, weights_of
 from torchops_ds._rules import elementwise
 from torchops_ds.optim import ElementwiseOptimizer, FusedAdam, State
 
@@ -291,3 +294,44 @@ def test_an_update_that_raises_halfway_spoils_no_run_in_silence(good_pieces):
         optimizer.load_state_dict(saved)
     optimizer.step()
     assert [state["step"] for state in optimizer.state.values()] == [1, 1]
+
+
+class Lookahead(ElementwiseOptimizer):
+    """Each second step, the weight goes halfway back to where it was."""
+
+    states: ClassVar = {"slow": State(starts_as_weight=True), "mean": State()}
+
+    @staticmethod
+    def update(weight, grad, state, step, lr):
+        mean = state["mean"].lerp(grad, 0.5)
+        fast, slow = weight - lr * mean, state["slow"]
+        slow = torch.where(step % 2 == 0, slow.lerp(fast, 0.5), slow)
+        return torch.where(step % 2 == 0, slow, fast), {"slow": slow, "mean": mean}
+
+
+@each_mode
+@pytest.mark.parametrize("store", ["cpu_offload", "swap_dir", None])
+def test_a_state_may_start_as_the_weight(device, mode, store, tmp_path):
+    dtype, options = MODES[mode]
+    options = {**options, **({store: store == "cpu_offload" or tmp_path} if store else {})}
+    model = model_in(dtype, device)
+    optimizer, before = Lookahead(model.parameters(), **options), weights_of(model)
+    for _ in range(4):
+        for param in model.parameters():
+            param.grad = torch.zeros_like(param)
+        optimizer.step()
+        slow = [optimizer.state[param]["slow"] for param in model.parameters()]
+        assert_same_bits(weights_of(model), before)
+        torch.testing.assert_close(
+            slow,
+            [*optimizer.fp32_state_dict(model).values()],
+            rtol=2e-7,
+            atol=0,
+            check_device=False,
+        )
+
+
+def test_codes_beside_a_strided_tensor_take_no_memory_of_its_size():
+    (param := torch.ones(4000, 2000).t()).grad = torch.ones(4000, 2000).t()
+    (optimizer := ElementwiseAdam([param], state_dtype=torch.int8)).step()
+    assert peak_bytes(optimizer.step) < 1.5 * param.numel()

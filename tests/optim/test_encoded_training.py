@@ -9,6 +9,7 @@ from tests.support.training import (
     OPTIMIZERS,
     SEVEN_BYTES,
     Muon,
+    Prodigy,
     each_optimizer,
     give_grads,
     ones,
@@ -141,6 +142,9 @@ def test_a_layout_changes_no_bit(device, make):
         torch.testing.assert_close(*(each[4].pop("p") for each in found), rtol=0.01, atol=1e-3)
         for each in found:
             del each[4]["extra_8_bits"]
+    if make is Prodigy:  # nor does its first, and so the sums and all that follows differ a little
+        weights = [[state["p"] for state in each] for each in found]
+        return torch.testing.assert_close(*weights, rtol=0.01, atol=1e-3)
     assert_same_bits(*found)
 
 

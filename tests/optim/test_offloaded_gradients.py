@@ -208,11 +208,11 @@ def test_bad_combinations_name_the_way_out(tmp_path):
 def test_under_torchrun_offloading_takes_its_share_of_the_cores(ranks, threads):
     program = """
 import os, torch
-from torchops_ds._stores.host import HostStore
+from torchops_ds._step.packed import PackedCall
 from torchops_ds.optim import FusedAdam
 
-os.sched_getaffinity, run = lambda _: set(range(8)), HostStore.run
-HostStore.run = lambda *arguments: print(torch.get_num_threads()) or run(*arguments)
+os.sched_getaffinity, run = lambda _: set(range(8)), PackedCall.run
+PackedCall.run = lambda *arguments: print(torch.get_num_threads()) or run(*arguments)
 param = torch.ones(3)
 param.grad = torch.ones(3)
 FusedAdam([param], cpu_offload=True).step()

@@ -92,7 +92,7 @@ def test_a_bad_row_is_refused_and_nothing_moves(device, at, code, value, message
     before, last_row = snapshot(optimizer), len(call.layout) // 4 * 3
     struct.pack_into(code, call.layout.numpy(), last_row + at, value)
     with torch.no_grad(), pytest.raises(ValueError, match=message):
-        STEP(*call[:-1], None)
+        STEP(*call[:7], None)
     assert_same_bits(snapshot(optimizer), before)
 
 
@@ -100,7 +100,7 @@ def test_a_number_beyond_the_reports_is_refused(device):
     _, call, reports = call_of(FusedLamb, device)
     struct.pack_into("i", call.layout.numpy(), len(call.layout) // 4 * 3 + NUMBER, 2**31 - 1)
     with torch.no_grad(), pytest.raises(ValueError, match="2147483648 or more values"):
-        STEP(*call[:-1], reports)
+        STEP(*call[:7], reports)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +118,7 @@ def test_a_number_beyond_the_reports_is_refused(device):
 def test_bad_arguments_are_refused(device, name, change, message):
     _, call, _ = call_of(FusedAdam, device)
     with torch.no_grad(), pytest.raises(ValueError, match=message):
-        STEP(*call._replace(**{name: change(getattr(call, name))})[:-1], None)
+        STEP(*call._replace(**{name: change(getattr(call, name))})[:7], None)
 
 
 @pytest.mark.parametrize(

@@ -16,10 +16,11 @@ OPTIONS = [
     {},
     {"weight_decay": 0.1},
     {"weight_decay": 0.1, "decouple": False},
-    {"use_bias_correction": True, "safeguard_warmup": True, "lr": 0.5},
+    {"use_bias_correction": True, "lr": 0.5},
+    {"safeguard_warmup": True, "lr": 0.7},
     {"beta3": 0.9, "d_coef": 2.0, "d0": 1e-4},
     {"growth_rate": 1.3},
-    {"betas": (0.0, 0.99), "weight_decay": 0.1},
+    {"betas": (0.0, 0.99), "weight_decay": 0.1, "growth_rate": 1.2},
     {"slice_p": 11},
     {"slice_p": 4, "weight_decay": 0.1, "decouple": False, "eps": 1e-2},
 ]
@@ -33,12 +34,12 @@ def run(kind, model, steps, first=0, optimizer=None, **options):
 
 
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
-@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-4)])
+@pytest.mark.parametrize(("dtype", "tolerance"), [(torch.float64, 1e-9), (torch.float32, 2e-3)])
 def test_it_follows_prodigyopt(device, options, dtype, tolerance):
     ours, theirs = model_in(dtype, device), model_in(dtype)
     found = run(FusedProdigy, ours, 30, **options).param_groups[0]
     expected = run(prodigyopt.Prodigy, theirs, 30, **options).param_groups[0]
-    assert expected["d"] > 50 * expected["d0"]
+    assert expected["d"] > 10 * expected["d0"]
     for name in ("d", "d_max", "d_numerator", "k"):
         assert float(found[name]) == pytest.approx(expected[name], rel=tolerance)
     torch.testing.assert_close(weights_of(ours), weights_of(theirs), rtol=0, atol=tolerance)

@@ -12,6 +12,7 @@ from tests.support.training import (
     SEVEN_BYTES,
     build,
     each_optimizer,
+    ones,
     params_of,
     snapshot,
     through_a_file,
@@ -202,3 +203,19 @@ def test_pruned_weights_are_exported_as_zeros(device, options):
     for _ in range(2):  # and once the bits have become masters
         assert optimizer.fp32_state_dict(model)["weight"].ne(0).equal(mask)
         optimizer.param_groups[0].update(extra_weight_bits=0, master_weights=True)
+
+
+def test_the_seed_does_not_depend_on_where_a_new_parameter_is_allocated():
+    seeds = set()
+    for keeps_the_old in (False, True) * 5:
+        optimizer = FusedAdamW(ones("cpu", 2, torch.bfloat16), rounding_seed=1)
+        optimizer.step()
+        params = optimizer.param_groups[0]["params"]
+        old = [params.pop()]
+        del optimizer.state[old[0]]
+        if not keeps_the_old:
+            old.clear()
+        params += ones("cpu", 3, torch.bfloat16)
+        optimizer.step()
+        seeds.add(optimizer.param_groups[0]["rounding_seed"])
+    assert seeds == {1}

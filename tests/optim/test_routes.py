@@ -51,7 +51,11 @@ def test_so_is_one_with_tensors_that_are_empty_frozen_or_channels_last(device):
 def test_so_is_one_with_codes_beside_channels_last(device):
     def make(layout):
         weight = torch.linspace(-1, 1, 4 * 70 * 9).view(4, 70, 3, 3).bfloat16().to(device)
-        return FusedAdam([weight.contiguous(memory_format=layout).requires_grad_()], **SEVEN_BYTES)
+        return FusedAdam(
+            [weight.contiguous(memory_format=layout).requires_grad_()],
+            rounding_seed=0,
+            **SEVEN_BYTES,
+        )
 
     ours, twin = make(torch.channels_last), make(torch.contiguous_format)
     assert type(plan_of(ours)) is PackedCall

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from tests.support.steps import assert_same_bits
-from tests.support.training import MODES, OPTIMIZERS, holds_a_gradient, params_of
+from tests.support.training import MODES, STEP_IN_BACKWARD, holds_a_gradient, params_of
 from torchops_ds._step import backward_pass
 from torchops_ds._step.execute import Executor
 from torchops_ds._step.packed import PackedCall
@@ -99,14 +99,14 @@ def expect_as_plain(**options):
     assert_same_bits(train(step_inside, *build(**options)), train(step_after, *build(**options)))
 
 
-@pytest.mark.parametrize("kind", [*OPTIMIZERS, FusedSGD])
+@pytest.mark.parametrize("kind", [*STEP_IN_BACKWARD, FusedSGD])
 @pytest.mark.parametrize("mode", MODES)
 def test_the_bits_are_those_of_a_plain_step(device, kind, mode):
     dtype, options = MODES[mode]
     expect_as_plain(kind=kind, device=device, dtype=dtype, **{**options, "max_grad_norm": 0})
 
 
-@pytest.mark.parametrize("kind", OPTIMIZERS)
+@pytest.mark.parametrize("kind", STEP_IN_BACKWARD)
 @pytest.mark.parametrize(("offload", "in_file"), [(True, False), (False, True), (True, True)])
 def test_so_are_they_in_each_store(device, tmp_path, kind, offload, in_file):
     options = {"state_dtype": torch.int8, "extra_weight_bits": 8, "dtype": torch.bfloat16}

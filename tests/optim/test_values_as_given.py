@@ -11,6 +11,7 @@ from torch.optim import lr_scheduler
 from tests.support.steps import ENTRIES, PLAIN, Tensors, assert_same_bits, take_step
 from tests.support.training import (
     MomentumAdafactor,
+    Prodigy,
     accepted,
     each_optimizer,
     ones,
@@ -36,7 +37,7 @@ class Precision(str, enum.Enum):
 
 USUAL = {
     "lr": 0.5,
-    "betas": (0.0, 0.5),
+    "betas": (0.5, 0.0),
     "weight_decay": 1.0,
     "state_dtype": torch.bfloat16,
     "stochastic_rounding": True,
@@ -44,7 +45,7 @@ USUAL = {
 }
 UNUSUAL = {
     "lr": numpy.float32(0.5),
-    "betas": numpy.array([0, 0.5]),
+    "betas": numpy.array([0.5, 0]),
     "weight_decay": numpy.array(1),
     "state_dtype": "bfloat16",
     "stochastic_rounding": numpy.True_,
@@ -86,7 +87,7 @@ def test_in_a_group(device, make, way):
 def test_from_a_config_library(make):
     from omegaconf import OmegaConf
 
-    text = "{lr: 0.5, betas: [0, 0.5], weight_decay: 1, state_dtype: bf16, max_grad_norm: null}"
+    text = "{lr: 0.5, betas: [0.5, 0], weight_decay: 1, state_dtype: bf16, max_grad_norm: null}"
     config = {**USUAL, **OmegaConf.create(text)}
     assert not isinstance(config["betas"], list)
     assert_trains_as_usual(make(parameters("cpu"), **accepted(make, **config)), make, "cpu")
@@ -95,9 +96,9 @@ def test_from_a_config_library(make):
 @each_optimizer
 def test_tensors_serve_as_numbers(device, make):
     variants = [
-        {"lr": 0.5, "betas": (0.0, 0.5)},
-        {"lr": torch.tensor([0.5], device=device), "betas": (0, torch.tensor(0.5))},
-        {"lr": 0.5, "betas": torch.tensor([0, 0.5])},
+        {"lr": 0.5, "betas": (0.5, 0.0)},
+        {"lr": torch.tensor([0.5], device=device), "betas": (torch.tensor(0.5), 0)},
+        {"lr": 0.5, "betas": torch.tensor([0.5, 0])},
     ]
     first, *others = (
         snapshot(train(make(parameters(device), **accepted(make, **v)), [0, 1])) for v in variants
@@ -168,6 +169,7 @@ def test_a_schedule_that_misses_zero_by_rounding(device, any_class):
             optimizer, MomentumAdafactor
         ):  # its momentum is one of past steps, with their rates
             optimizer.state[param]["exp_avg"].zero_()
+        optimizer.state[param].get("z_minus_y", param).zero_()  # the average moves at any rate
     optimizer.step()
     assert not param.any()
     any_class(ones(device)).load_state_dict(through_a_file(optimizer))
@@ -180,7 +182,7 @@ def test_that_miss_in_a_compiled_step(device, make, fresh_compiler):
     optimizer = make([param])
     optimizer.param_groups[0]["lr"] = -5.6e-21
     torch.compile(optimizer.step, fullgraph=True, backend="aot_eager")()
-    assert not param.any() and optimizer.state[param]["step"] == 1
+    assert not param.any() and optimizer.state[param]["step"] == (make is not Prodigy)
 
 
 @pytest.mark.parametrize("op", ENTRIES)

@@ -86,7 +86,10 @@ def test_keep_options_converts_between_all_float_modes(device, make):
         target = build(make, mode, device, keep_options=True, rounding_seed=7)
         target.load_state_dict(through_a_file(source))
         native = train(build(make, mode, device, rounding_seed=7), [0])
-        assert target.state_dict()["param_groups"] == native.state_dict()["param_groups"]
+        running = target._context.rules.running
+        pairs = zip(*(x.state_dict()["param_groups"] for x in (native, source)), strict=True)
+        expected = [{**own, **{key: theirs[key] for key in running}} for own, theirs in pairs]
+        assert target.state_dict()["param_groups"] == expected
         for ours, theirs, like in zip(*map(snapshot, (target, source, native)), strict=True):
             theirs = {"master_param": ours["p"], **theirs, "p": ours["p"]}
             assert_same_bits(ours, {name: theirs[name].to(like[name].dtype) for name in like})

@@ -22,6 +22,7 @@ from tests.support.training import (
     OPTIMIZERS,
     SEVEN_BYTES,
     Muon,
+    Prodigy,
     params_of,
     through_a_file,
     torchs_class,
@@ -107,7 +108,7 @@ class Life(RuleBasedStateMachine):
                 )
         memory, stored, *others = self.all
         inside = inside and not (
-            memory.defaults["max_grad_norm"] or isinstance(stored, PromptWorker)
+            memory.defaults["max_grad_norm"] or isinstance(stored, PromptWorker | Prodigy)
         )
         # Inside backward, a state is checked and converted even if no gradient comes for it.
         inside = inside and not (missing and self.may_have_stale_state)
@@ -240,7 +241,7 @@ def test_a_store(disk, store, kind, examples):
     stored, seen = functools.partial(kind, **where, buffer_bytes=SMALLEST), set()
     for modes in (MODES[:1], MODES[1:-1], MODES[-1:]):  # so that the first and the last do come
         seen |= live(kind, stored, examples, 25, modes)
-    assert {"load", "inside backward", "extra_8_bits"} <= seen
+    assert {"load", "extra_8_bits"} <= seen and ("inside backward" in seen) == (kind is not Prodigy)
     assert ("torch" in seen) == bool(torchs_class(kind))
     assert kind is FusedSGD or any(key.endswith("_codes") for key in seen)
     assert kind is not Muon or "momentum_buffer_fine_codes" in seen

@@ -36,8 +36,8 @@ class MomentumAdafactor(optim.FusedAdafactor):
 class Prodigy(optim.FusedProdigy):
     """From a `d0` of 1, the rates that tests give have their usual effect."""
 
-    def __init__(self, params, *arguments, **options):
-        super().__init__(params, *arguments, **{"d0": 1.0, **options})
+    def __init__(self, params, lr=1e-3, *arguments, **options):
+        super().__init__(params, lr, *arguments, **{"d0": 1.0, **options})
 
 
 class ScheduleFree(optim.FusedAdamWScheduleFree):
@@ -110,6 +110,8 @@ MODES = {
 }
 """The parameters' dtype, and the optimizer's options."""
 FLOAT_MODES = [mode for mode, (_, options) in MODES.items() if "extra_weight_bits" not in options]
+
+STEP_IN_BACKWARD = [make for make in OPTIMIZERS if make is not Prodigy]
 
 each_optimizer = pytest.mark.parametrize("make", OPTIMIZERS, ids=lambda make: make.__name__)
 each_mode = pytest.mark.parametrize("mode", MODES)

@@ -44,7 +44,8 @@ class _Start(StateSpec):
 
     def dtype_for(self, group: Group, param_dtype: torch.dtype) -> torch.dtype:
         low_bits = LOW_BITS.codec_for(group, param_dtype)
-        return param_dtype if low_bits is None or low_bits.draws else torch.float32
+        is_its_own = param_dtype in self.codecs and (low_bits is None or low_bits.draws)
+        return param_dtype if is_its_own else torch.float32
 
 
 class _Beta3(Input):

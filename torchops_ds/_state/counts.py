@@ -34,8 +34,10 @@ class CountWatch:
         """Whether ops may have advanced the counts, and their versions, since the last look."""
         self._marks = _C.CountMarks()
         self._state_size, self._is_needed = -1, False
-        self._set_back: set[int] = set()
-        """The ids of parameters whose seeds have yet to change."""
+        self._marked: list[Any] = []
+        """The marks have only ids. If a new parameter got a dead one's, replicas would part."""
+        self._set_back: dict[int, Any] = {}
+        """By their ids, the parameters whose seeds have yet to change."""
         self._loaded: int | None = None
 
     def look(self, groups: Sequence[Group], states: States, has_changed: bool = False) -> None:
@@ -43,11 +45,17 @@ class CountWatch:
         if has_changed or len(states) != self._state_size:
             self._state_size = len(states)
             self._is_needed = self._is_needed or any(map(_may_draw, groups))
-        if self._is_needed and (doubtful := self._marks.renew(states, not self.may_have_advanced)):
+        if not self._is_needed:
+            return
+        marked, self._marked = self._marked, list(states)
+        if doubtful := self._marks.renew(states, not self.may_have_advanced):
+            params = {id(param): param for param in marked}
             now = {id(p): each.get("step") for p, each in states.items() if isinstance(each, dict)}
             with unintercepted():
                 self._set_back.update(
-                    mark[0] for mark in doubtful if self._went_back(now.get(mark[0]), *mark[1:])
+                    (mark[0], params[mark[0]])
+                    for mark in doubtful
+                    if self._went_back(now.get(mark[0]), *mark[1:])
                 )
 
     def after_step(self, groups: Sequence[Group], states: States, was_packed: bool) -> None:
@@ -64,7 +72,7 @@ class CountWatch:
         may_repeat = self._set_back or self._loaded is not None or loaded in earlier
         self._loaded = loaded if may_repeat else None
         earlier.setdefault(loaded, [])
-        self._set_back, self.may_have_advanced = set(), False
+        self._set_back, self.may_have_advanced = {}, False
 
     def next_seeds(self, groups: Sequence[Group], states: States) -> list[seeds.Seed]:
         """Those for the next step. It changes no group, as one rank alone may ask."""
@@ -82,7 +90,7 @@ class CountWatch:
             self._loaded = None
         if self._set_back:
             seeds.assign(groups, [seeds.following(group, self._set_back) for group in groups])
-            self._set_back = set()
+            self._set_back = {}
 
     def _went_back(self, new: Any, old: torch.Tensor, noted: float, noted_version: int) -> bool:
         is_edited = not old.is_inference() and version(old) != noted_version

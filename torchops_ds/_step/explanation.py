@@ -132,9 +132,8 @@ def _sizes(
 def _kernels(context: Context, trained: Mapping[torch.Tensor, Group]) -> str:
     store, found = context.store, set()
     is_the_hosts = store.offloads or store.copies_of_the_weights
-    pairs = {(context.rules.rule_for(g, p).name, p.device) for p, g in trained.items()}
-    for name, device in pairs:
-        rule = next(rule for rule in context.rules.rules if rule.name == name)
+    every = ((context.rules.rule_for(g, p), p.device) for p, g in trained.items())
+    for rule, device in {(x.name, device): (x, device) for x, device in every}.values():
         where = HOST if is_the_hosts and not rule.has_matrices else device
         kinds = {context.kinds.of(op, where.type) for op in ("fused_step_", rule.kernel.op) if op}
         found |= (
