@@ -53,6 +53,7 @@ def main() -> None:
     weights = torch.nn.ParameterList(names)
     if device == "cpu":
         compute_in_float32(unet)
+        unet.time_embedding.register_forward_pre_hook(lambda _, inputs: inputs[0].float())
 
     def loss_of(noisy: torch.Tensor, times: torch.Tensor, noise: torch.Tensor) -> torch.Tensor:
         predicted = unet(noisy if device == "cpu" else noisy.bfloat16(), times).sample

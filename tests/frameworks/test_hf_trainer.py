@@ -384,18 +384,17 @@ def test_with_schedule_free_the_trainer_evaluates_saves_and_ends_with_the_averag
 
     settings = {"lr_scheduler_type": "constant", "optim": "schedule_free_adamw", "max_steps": 7}
     theirs = make_trainer(tmp_path / "theirs", **settings, save_strategy="no")
+    ours = make_trainer(tmp_path / "ours", **settings)
+    for trainer in (theirs, ours) if loads_the_best else ():  # evaluating moves the generator
+        trainer.eval_dataset, arguments = trainer.train_dataset[:4], trainer.args
+        arguments.eval_strategy, arguments.eval_steps = type(arguments.eval_strategy).STEPS, 1
+    if loads_the_best:
+        ours.args.load_best_model_at_end, ours.args.metric_for_best_model = True, "step"
+        ours.args.greater_is_better = True
+        ours.compute_metrics = lambda _: {"step": ours.state.global_step}
     theirs.train()
     theirs.optimizer.eval()
-    ours = make_trainer(tmp_path / "ours", **settings)
-    if loads_the_best:
-        ours.eval_dataset, arguments = ours.train_dataset[:4], ours.args
-        arguments.eval_strategy, arguments.eval_steps = type(arguments.eval_strategy).STEPS, 3
-        arguments.load_best_model_at_end, arguments.metric_for_best_model = True, "step"
-        arguments.greater_is_better, ours.compute_metrics = (
-            True,
-            lambda _: {"step": ours.state.global_step},
-        )
-    use_in_trainer(ours, FusedAdamWScheduleFree, warmup_steps=2)
+    use_in_trainer(ours, FusedAdamWScheduleFree)
     ours.train()
     saved = load_file(tmp_path / "ours" / "checkpoint-7" / "model.safetensors")
     for found in (ours.model.state_dict(), saved):

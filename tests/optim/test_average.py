@@ -104,7 +104,7 @@ def test_what_would_spoil_the_average_inside_the_block_raises():
         for call in (ema.update, ema.state_dict, ema.applied().__enter__):
             with pytest.raises(RuntimeError, match=r"no call inside applied\(\)"):
                 call()
-    with pytest.raises(RuntimeError, match="changed inside the block"), ema.applied():
+    with pytest.raises(RuntimeError, match="changed or cast inside the block"), ema.applied():
         param += 1
     assert param.tolist() == [1, 1, 1]
 
@@ -190,3 +190,12 @@ def test_bad_arguments_are_refused(arguments, words):
 
 def test_values_from_a_config_work():
     assert FusedEMA([torch.ones(1)], "0.5", cpu_offload="true", swap_dir="None").decay == 0.5
+
+
+@pytest.mark.parametrize("back", [torch.float32, torch.bfloat16], ids=str)
+def test_a_cast_inside_the_block_raises_and_the_model_gets_its_weights(back):
+    model = model_in(torch.float32)
+    ema, before = followed(model, FusedEMA(model.parameters()), range(3)), weights_of(model)
+    with pytest.raises(RuntimeError, match="cast inside the block"), ema.applied():
+        model.bfloat16().to(back)
+    assert_same_bits(weights_of(model), [x.to(back) for x in before])

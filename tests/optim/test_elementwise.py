@@ -1,5 +1,6 @@
 """A rule of the user's own. The tests of every class also run one: see ElementwiseAdam."""
 
+from typing import ClassVar
 from unittest import mock
 
 import pytest

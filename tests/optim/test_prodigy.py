@@ -46,7 +46,7 @@ def test_it_follows_prodigyopt(device, options, dtype, tolerance):
 
 
 def test_it_follows_the_paper():
-    """Algorithm 4. Its eps has the old d where the package has the new, so eps is 0 here."""
+    """Its eps has the old d where the package has the new, so eps is 0 here."""
     generator = torch.Generator().manual_seed(0)
     target = torch.randn(50, dtype=torch.float64, generator=generator)
     param = torch.zeros_like(target, requires_grad=True)
@@ -184,3 +184,24 @@ def test_what_cannot_be_right_is_refused(groups, options, words):
 def test_so_is_the_step_inside_backward():
     with pytest.raises(RuntimeError, match="needs sums over all gradients"):
         FusedProdigy(ones("cpu")).step_in_backward().__enter__()
+
+
+def test_weights_that_are_loaded_after_a_dummy_step_are_where_it_starts():
+    from torch.distributed.checkpoint.state_dict import get_optimizer_state_dict
+
+    model, plain = model_in(torch.float32), model_in(torch.float32)
+    torch.nn.init.ones_(model[0].weight)
+    get_optimizer_state_dict(model, optimizer := FusedProdigy(model.parameters()))
+    model.load_state_dict(plain.state_dict())
+    run(None, model, 10, 0, optimizer), run(FusedProdigy, plain, 10)
+    assert_same_bits(weights_of(model), weights_of(plain))
+
+
+def test_a_slow_group_does_not_hold_the_estimate_down_under_the_safeguard():
+    def estimate(lr):
+        model = model_in(torch.float64)
+        groups = [{"params": model[0].parameters()}, {"params": model[-1].parameters(), "lr": lr}]
+        optimizer = FusedProdigy(groups, safeguard_warmup=True, fsdp_in_use=False)
+        return run(None, model, 30, 0, optimizer).param_groups[0]["d"].item()
+
+    assert estimate(1e-9) == pytest.approx(estimate(0), rel=1e-6) and estimate(0) > 1e-4

@@ -133,13 +133,15 @@ def _update_all(step: Step, buckets: list[Bucket]) -> Results:
     shared = scalars_of(buckets[0].inputs if buckets else inputs_of(_RULES[1], first, d.device))
     every = {each.group_number: scalars_of(each.inputs) for each in buckets}
     rates = {number: _rate(s, d, k) for number, s in every.items()}
-    totals = d.new_zeros(2)
+    fastest, totals = torch.stack([d * 0, *rates.values()]).amax(), d.new_zeros(2)
     for here in alike(buckets, by_rule=False):
         measuring, weights = [], []
         for bucket in here:
             s, rate = every[bucket.group_number], rates[bucket.group_number]
             is_on = rate > 0  # a group at a rate of 0 takes no part
-            gain = d / shared.d0 * (d if s.safeguard_warmup else rate)
+            gain = d / shared.d0 * rate
+            if s.safeguard_warmup:  # a slower group must weigh less here, as in the numerator
+                gain = torch.where(is_on, d / shared.d0 * d * (rate / fastest), 0)
             measuring.append(_for_sums(bucket, s, gain, is_on))
             weights.append(torch.stack([d / shared.d0 * rate, is_on.to(d.dtype)]))
         rows: list[Any] = step.run(functools.partial(_measure, step), measuring)

@@ -159,11 +159,16 @@ def _seed_of_group(
     return _one_for_each(sequences)
 
 
-@torch.no_grad()
 def _digest(param: torch.Tensor, on_host: bool) -> int:
+    is_frozen = not param.requires_grad and param.grad is None
+    return 0 if is_frozen else digest_of_values(param, on_host)
+
+
+@torch.no_grad()
+def digest_of_values(param: torch.Tensor, on_host: bool) -> int:
     """The sum of the squares of its 16-bit words. In a plain sum, ups and downs would cancel."""
     weight = _shards.local(param)
-    if not _has_values(weight) or (not param.requires_grad and param.grad is None):
+    if not _has_values(weight):
         return 0
     device = torch.device("cpu") if on_host else weight.device
     total = torch.zeros((), dtype=torch.int32, device=device)  # it wraps around, which does no harm

@@ -51,6 +51,8 @@ class Context:
         # Weak, so that an optimizer's memory is freed as soon as its user drops it.
         self._optimizer: Any = weakref.ref(optimizer)
         self.had_matrices = False
+        self.has_dummy_state = False
+        """Whether a distributed checkpoint has made the state, maybe before the weights came."""
         self.was_captured = False
         """Whether a CUDA graph may hold the addresses of the running scalars."""
         self._locks: dict[int, threading.RLock] = {}

@@ -86,7 +86,7 @@ def load_checkpoint(
     state = state_for(store, {**checkpoint.others, **restored})
     # In one assignment, so that Ctrl-C leaves the old state or the new.
     optimizer.__setstate__({"state": state, "param_groups": checkpoint.groups})
-    context.store, context.after_load = store, after_load
+    context.store, context.after_load, context.has_dummy_state = store, after_load, False
     after_load.apply(state)
     context.copied_scales.note_a_load()
     context.counts.after_load(checkpoint.groups, [x["step"] for x in checkpoint.states.values()])

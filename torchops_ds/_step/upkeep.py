@@ -10,6 +10,7 @@ from .._rules import options, running, unfinished
 from .._state import entries, precision, seeds
 from .._state.specs import StateSpec, format_of
 from .._tensors import HOST, lasting_tensors
+from .._torch.callers import is_within_distributed_checkpoint
 from .._torch.dispatcher import unintercepted
 from .._values import Group
 from .context import Context, Share
@@ -38,6 +39,9 @@ def begin_step(context: Context) -> None:
     context.used_gradients.clear()
     follow_gradients(context)
     end_loading(context)
+    if context.has_dummy_state and not is_within_distributed_checkpoint():
+        restart_from_weights(context, context.groups_by_param(), whatever_the_count=True)
+        context.has_dummy_state = False
     place_running_scalars(context)
     context.counts.before_step(groups, state, context.store.offloads)
     seeds.choose_missing(groups, context.store.offloads)
@@ -95,6 +99,9 @@ def create_state(context: Context, shares: Iterable[Share], may_draw: bool = Tru
         for index in indices:
             options.check_param(name, rules, group, index, group["params"][index])
             requests.append(options.request_for(rules, group, index, first))
+    if not any(context.state.values()):
+        starts = any(spec.starts_as_weight for spec in rules.states)
+        context.has_dummy_state = starts and is_within_distributed_checkpoint()
     how = rules.states, rules.counts_from_first_state, may_draw
     entries.complete(name, context.store, requests, context.state, *how)
     if not context.is_in_backward:  # there it would take quadratic time, and the block ends in one
@@ -102,13 +109,16 @@ def create_state(context: Context, shares: Iterable[Share], may_draw: bool = Tru
     context.reports.fit(context.groups)
 
 
-def restart_from_weights(context: Context, params: Iterable[torch.Tensor]) -> None:
+@lasting_tensors()
+def restart_from_weights(
+    context: Context, params: Iterable[torch.Tensor], whatever_the_count: bool = False
+) -> None:
     """For weights that have been set before their first step."""
     groups = context.groups_by_param()
     for param in params:
         state = context.state.get(param)
         for spec in context.rules.rule_for(groups[param], param).states if state else ():
-            if spec.starts_as_weight and state["step"] == 0:
+            if spec.starts_as_weight and (whatever_the_count or state["step"] == 0):
                 entries.start_as_weight(state, param, spec.codec_for(groups[param], param.dtype))
 
 

@@ -85,8 +85,8 @@ class _Integration:
             replacements += [
                 (trainer, "save_model", self._with_the_average),
                 (trainer, "_load_best_model", self._with_the_average),
-                (trainer, "train", self._ending_in_the_average),
             ]
+            trainer.callback_handler.callbacks.insert(0, self._ending_in_the_average())
         for owner, name, method in replacements:
             own = functools.partial(getattr(type(owner), name), owner)
             setattr(owner, name, functools.partial(method, own))
@@ -96,10 +96,13 @@ class _Integration:
             self._optimizer.eval()
         return method(*arguments, **keywords)
 
-    def _ending_in_the_average(self, train: Any, *arguments: Any, **keywords: Any) -> Any:
-        result = train(*arguments, **keywords)
-        self._optimizer.eval()
-        return result
+    def _ending_in_the_average(self) -> Any:
+        """A callback that comes before any which may save or upload the model."""
+        import transformers
+
+        callback: Any = transformers.TrainerCallback()
+        callback.on_train_end = lambda *_, **__: self._optimizer.eval()
+        return callback
 
     def _create_optimizer(self, create: Any, model: Any = None) -> Any:
         """The trainer builds torch's AdamW, which has no state yet, and we take its groups."""

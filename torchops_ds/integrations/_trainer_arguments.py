@@ -105,6 +105,11 @@ def keywords(
     # A limit of inf clips nothing, and still measures the norm for the log.
     limit = args.max_grad_norm if (args.max_grad_norm or 0) > 0 else math.inf
     found = {**_translated(theirs, cls), "max_grad_norm": limit, "keep_options": True}
+    if issubclass(cls, optim.FusedAdamWScheduleFree) and "warmup_steps" not in options:
+        if 0 < args.warmup_steps < 1:
+            expected = "a number of steps for Schedule-Free (or pass warmup_steps=... to this call)"
+            refuse(OWNER, "warmup_steps", expected, f"the share {args.warmup_steps}")
+        found["warmup_steps"] = args.warmup_steps
     for kind, more in _AT_ADAMWS_RATE.items():
         found.update(more if issubclass(cls, kind) else {})
     return {**found, **options}

@@ -1,9 +1,10 @@
 """An exponential moving average of the weights."""
 
 import contextlib
+import functools
 import os
 import reprlib
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
@@ -30,7 +31,7 @@ from .._stores.task import Task
 from .._stores.threads import host_threads
 from .._tensors import lasting_tensors
 from .._torch.compiler import never_traced
-from .._torch.tensors import drop_gathered_weights, version
+from .._torch.tensors import drop_gathered_weights
 from .._values import Scalar, from_text, from_texts, plain
 from ..swap._arguments import PathArgument, encoded_path
 
@@ -56,7 +57,8 @@ class FusedEMA:
     extra bits that are rounded at random. Any other is in float32, or in float64.
 
     Args:
-        params: the tensors to average. Shard or cast the model first.
+        params: the tensors to average. Load, cast and shard the model first, as Accelerate's
+            `prepare` may replace its parameters.
         decay: a number from 0 to 1, or a one-element tensor. Assign to `.decay` to change it.
         cpu_offload: keep the average in the host's memory, and update it with the host's cores.
         swap_dir: keep it in a file there, until `close()` or exit.
@@ -124,32 +126,32 @@ class FusedEMA:
     def applied(self) -> Iterator[None]:
         """A block in which the model has the average, and after which it has its weights again.
 
-        The two change places, so the device needs no more memory. Do not train inside the block.
+        The two change places, so the device needs no more memory. Do not train or cast inside it.
 
         >>> with FusedEMA([torch.ones(2)]).applied():
         ...     pass
         """
         self._expect_not_applied("applied")
-        pairs = list(zip(self._params, self._states, strict=True))
         # A narrower weight cannot hold its average meanwhile, so it waits on the host.
-        narrow = [(p, x[_AVERAGE]) for p, x in pairs if p.dtype != x[_AVERAGE].dtype]
-        kept = [_shards.local(param).detach().to("cpu", copy=True) for param, _ in narrow]
-        versions = None
+        pairs = zip(self._params, self._states, strict=True)
+        narrow = {i: x[_AVERAGE] for i, (p, x) in enumerate(pairs) if p.dtype != x[_AVERAGE].dtype}
+        kept = {i: _shards.local(self._params[i]).detach().to("cpu", copy=True) for i in narrow}
         try:
             with deferred_interrupt():
-                self._exchange([(param, _shards.local(average)) for param, average in narrow])
-                self._is_applied, versions = True, self._versions()
+                self._exchange(narrow)
+                self._is_applied = True
+            lent = self._digests(narrow)
             yield
-            is_changed = versions != self._versions()
+            is_changed = lent != self._digests(narrow)
         finally:
             with deferred_interrupt():
                 if self._is_applied:
-                    self._exchange([(p, x) for (p, _), x in zip(narrow, kept, strict=True)])
+                    self._exchange(kept)
                     self._is_applied = False
         if is_changed:
             raise RuntimeError(
-                f"{_OWNER}.applied: a parameter was changed inside the block. The model has its "
-                "weights again, and that change may have gone into the average."
+                f"{_OWNER}.applied: a parameter was changed or cast inside the block, and that has "
+                "gone into the average. The model has its weights again. Load the average anew."
             )
 
     def fp32_state_dict(self, model: torch.nn.Module, *, on_cpu: bool = False) -> dict[str, Any]:
@@ -257,12 +259,11 @@ class FusedEMA:
     def _members(self) -> list[list[Operands]]:
         """By device. The average takes the gradient's place too, as that never has to travel."""
         found: dict[torch.device, list[Operands]] = {}
-        for param, state, format, key in zip(
-            self._params, self._states, self._formats, self._keys, strict=True
-        ):
+        for number, (param, state) in enumerate(zip(self._params, self._states, strict=True)):
+            format, key = self._formats[number], self._keys[number]
             arrays = [_shards.to_local(state[name]) for name in format.keys]
             weight = _shards.to_local(param)
-            member = Operands(format, weight, arrays[0], state["step"], arrays, param, 0, key)
+            member = Operands(format, weight, arrays[0], state["step"], arrays, param, number, key)
             found.setdefault(weight.device, []).append(member)
         return list(found.values())
 
@@ -294,22 +295,24 @@ class FusedEMA:
         arguments = {**kernels.for_fused_step(_KERNEL, turned), "hyperparameters": [rate]}
         kernels.call_op("fused_step_", turned, arguments)
 
-    def _exchange(self, narrow: list[tuple[Tensor, Tensor]]) -> None:
-        """Swap weights and averages. Those that are `narrow` get the value beside them."""
+    def _exchange(self, others: Mapping[int, Tensor]) -> None:
+        """Swap weights and averages. The parameters that `others` lists get its values instead."""
         if any(map(_shards.is_sharded, self._params)):
             drop_gathered_weights()
-        self._run(_swap, only_reads=False)
+        self._run(functools.partial(_swap, others), only_reads=False)
         with lasting_tensors():
-            for param, value in narrow:
-                _shards.local(param).copy_(value)
+            for number, value in others.items():
+                _shards.local(self._params[number]).copy_(_shards.local(value))
         torch.autograd.graph.increment_version(self._params)  # a DTensor's is not its shard's
 
-    def _versions(self) -> list[int]:
-        return [version(param) for param in self._params if not param.is_inference()]
+    def _digests(self, left_out: Container[int]) -> list[int]:
+        """No version tells of a cast, or of an edit through `.data`."""
+        params = (param for i, param in enumerate(self._params) if i not in left_out)
+        return [seeds.digest_of_values(param, self._store.offloads) for param in params]
 
 
-def _swap(members: list[Operands]) -> None:
-    for member in (each for each in members if each.weight.dtype == each.state[0].dtype):
+def _swap(left_out: Container[int], members: list[Operands]) -> None:
+    for member in (each for each in members if each.number not in left_out):
         for piece in member.pieces(4 * RUN):
             held = piece.weight.clone()
             piece.weight.copy_(piece.state[0])
@@ -317,9 +320,7 @@ def _swap(members: list[Operands]) -> None:
 
 
 def _checked_params(params: Any) -> list[Tensor]:
-    if isinstance(params, Tensor | torch.nn.Module | Mapping | set) or not isinstance(
-        params, Iterable
-    ):
+    if isinstance(params, Tensor | Mapping | set) or not isinstance(params, Iterable):
         refuse(
             _OWNER, "params", "tensors in order, such as model.parameters()", type(params).__name__
         )

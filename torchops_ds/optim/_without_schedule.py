@@ -75,6 +75,7 @@ class FusedProdigy(FusedOptimizer):
         slice_p: int = 1,
         **options: Any,
     ) -> None:
+        options.pop("fsdp_in_use", None)  # prodigyopt's; DTensors tell that by themselves
         defaults: Group = dict(lr=lr, betas=betas, beta3=beta3, eps=eps, weight_decay=weight_decay)
         defaults.update(decouple=decouple, use_bias_correction=use_bias_correction)
         defaults.update(safeguard_warmup=safeguard_warmup, d0=d0, d_coef=d_coef)
