@@ -392,10 +392,11 @@ def test_with_schedule_free_the_trainer_evaluates_saves_and_ends_with_the_averag
         ours.args.load_best_model_at_end, ours.args.metric_for_best_model = True, "step"
         ours.args.greater_is_better = True
         ours.compute_metrics = lambda _: {"step": ours.state.global_step}
-    theirs.train()
-    theirs.optimizer.eval()
     use_in_trainer(ours, FusedAdamWScheduleFree)
-    ours.train()
+    for trainer in (theirs, ours):
+        torch.manual_seed(0)
+        trainer.train()
+    theirs.optimizer.eval()
     saved = load_file(tmp_path / "ours" / "checkpoint-7" / "model.safetensors")
     for found in (ours.model.state_dict(), saved):
         expected = {name: theirs.model.state_dict()[name] for name in found}

@@ -6,11 +6,11 @@ import re
 import pytest
 import torch
 
-from tests.cuda import limits
+from tests.cuda import limits, shapes
 from tests.cuda.optimizers import everything, with_all_widths
 from tests.ops import test_encodings
 from tests.support.steps import Tensors, assert_all, assert_same_bits, take_step
-from tests.support.training import OPTIMIZERS, SEVEN_BYTES, WITH_A_PACKED_STEP
+from tests.support.training import OPTIMIZERS, SEVEN_BYTES, WITH_A_PACKED_STEP, ScheduleFree
 from torchops_ds._conformance import suite
 from torchops_ds._conformance.check import Mismatch
 from torchops_ds._declarations import COMPUTING_OPS
@@ -23,8 +23,10 @@ from .library import built_ptx, controlled, library, load
 CPU = torch.device("cpu")
 NO_RESERVE = 0x4000  # MAP_NORESERVE, which the mmap module has from Python 3.13 on
 
-# Muon's step is several of our ops, with torch's between them, which no capture here keeps.
-each_of_one_op = pytest.mark.parametrize("kind", WITH_A_PACKED_STEP)
+# The other steps have ops of torch's too, which no capture here keeps.
+each_of_one_op = pytest.mark.parametrize(
+    "kind", [x for x in WITH_A_PACKED_STEP if x is not ScheduleFree]
+)
 
 
 @pytest.mark.parametrize("op", COMPUTING_OPS)
@@ -55,6 +57,16 @@ def test_the_usual_tensor_takes_the_kernel_with_fewer_instructions():
             optimizer.step()
             counts.append(seen.instructions)
     assert counts[0] < 0.7 * counts[1]
+
+
+@pytest.mark.parametrize("kind", ["AdamW", "Adagrad", "Schedule-Free"])
+def test_the_shapes_of_real_models_take_the_wide_path(kind):
+    counts = {name: shapes.counts(controlled, kind, name) for name in shapes.SHAPES}
+    instructions, accesses = counts[shapes.PLAIN]
+    assert instructions < 120 and accesses < 2.5
+    for name, found in counts.items():
+        most = 5.5 if "channels_last" in name else 1.02
+        assert found[0] < most * instructions and found[1] < most * accesses, name
 
 
 @pytest.mark.parametrize("name", limits.CASES)
