@@ -38,6 +38,10 @@ def every_class_runs_no_portable_rule():
                 ours, cpus = (build(make, mode, x, max_grad_norm=0) for x in ("toy", "cpu"))
                 assert ours.explain().kernels == "a vendor's"
                 results = [snapshot(train(each, range(2))) for each in (ours, cpus)]
+                if ours._context.rules.running:  # which are in float32 on this device
+                    weights = [[state["p"].cpu() for state in each] for each in results]
+                    torch.testing.assert_close(*weights, rtol=0.01, atol=1e-5)
+                    continue
                 assert_same_bits(*[each[1:] if make is Muon else each for each in results])
     del library
 

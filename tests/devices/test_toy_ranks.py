@@ -16,7 +16,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.distributed.ranks import Ranks
 from tests.support import loops
 from tests.support.steps import assert_same_bits
-from tests.support.training import OPTIMIZERS, SEVEN_BYTES, Muon, holds_a_gradient
+from tests.support.training import OPTIMIZERS, SEVEN_BYTES, Muon, Prodigy, holds_a_gradient
 from torchops_ds._step import backward_pass
 from torchops_ds.optim import FusedAdafactor, FusedAdagrad, FusedAdamW, FusedSGD
 
@@ -90,6 +90,8 @@ def under_fsdp2(kind, way):
 @pytest.mark.parametrize("way", WAYS)
 @pytest.mark.parametrize("kind", OPTIMIZERS)
 def test_sharded_each_rule_gives_the_plain_bits_and_touches_no_other_device(ranks, kind, way):
+    if kind is Prodigy and way != "offloaded":
+        pytest.skip("it takes no step inside backward")
     assert ranks.run(under_fsdp2, kind, way) == [(False, False)] * 2
 
 

@@ -18,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 from tests.support.training import SEVEN_BYTES, Muon, each_optimizer_in_time, holds_a_gradient
 from torchops_ds._step import backward_pass
 from torchops_ds._stores import transfer
+from torchops_ds._stores.host import HostStore
 from torchops_ds.optim import FusedAdam, FusedAdamW, FusedLamb
 
 from . import training
@@ -95,7 +96,8 @@ def through_the_buffers(kind, **store):
     model = shard(make_model(torch.bfloat16))
     optimizer = make_optimizer(kind, model.parameters(), **SEVEN_BYTES, **store)
     asked = mock.Mock(side_effect=lambda task: not task.runs_on_the_device)
-    with mock.patch.object(transfer, "_must_come", asked):
+    away = mock.patch.object(HostStore, "lies_beside", return_value=False)
+    with mock.patch.object(transfer, "_must_come", asked), away:
         training.train(model, optimizer, range(2), dist.get_rank(), 2)
         optimizer.zero_grad()
         saved = get_optimizer_state_dict(model, optimizer)

@@ -26,7 +26,7 @@ from ..portable.scalars import Scalars
 from .bucket import Bucket, Controls, alike, as_scalar, inputs_of
 from .rule import Results, Rule, rule_of_kernel
 from .rule_sets import RuleSet
-from .running import Running
+from .running import Running, dtype_on
 from .step import Half, Step
 
 _ADAM, _SUMS = rule_of_kernel("adam"), rule_of_kernel("prodigy_sums")
@@ -146,8 +146,9 @@ def _update_all(step: Step, buckets: list[Bucket]) -> Results:
             weights.append(torch.stack([d / shared.d0 * rate, is_on.to(d.dtype)]))
         rows: list[Any] = step.run(functools.partial(_measure, step), measuring)
         sums = torch.stack([x.to(d).sum(0) * y for x, y in zip(rows, weights, strict=True)]).sum(0)
-        sharding = here[0].place.sharding
-        totals = totals + (sums if sharding is None else sharding.sum_over_shards(sums))
+        if (sharding := here[0].place.sharding) is not None:
+            sums = sharding.sum_over_shards(sums.to(dtype_on(sharding.mesh.device_type))).to(d)
+        totals = totals + sums
     if running.sum_over_ranks is not None:
         totals = running.sum_over_ranks(totals)
     with step.marking_on_failure(buckets) if not is_traced() else contextlib.nullcontext():

@@ -11,12 +11,15 @@ from torch import Tensor
 
 from .._values import Group
 
-_HAVE_FLOAT64 = ("cpu", "cuda")
+
+def dtype_on(device_type: str) -> torch.dtype:
+    """Other devices may lack float64."""
+    return torch.float64 if device_type in ("cpu", "cuda") else torch.float32
 
 
 def place(groups: Sequence[Group], names: Sequence[str], device: torch.device) -> None:
     """Make those entries tensors there. A user or a checkpoint may have put numbers in."""
-    dtype = torch.float64 if device.type in _HAVE_FLOAT64 else torch.float32
+    dtype = dtype_on(device.type)
     for group in groups:
         for name in names:
             value = group[name]
