@@ -32,6 +32,9 @@ class Mode(NamedTuple):
 FP32, BF16, OURS = torch.float32, torch.bfloat16, "torchops_ds.optim:"
 _ADAFACTOR = {"beta1": 0.9, "scale_parameter": False, "relative_step": False}
 _UNSCHEDULED = {"warmup_steps": WARMUP}
+# Without these, a warm-up inflates the estimate, and Prodigy trains badly in any precision.
+_WARMED = {"safeguard_warmup": True, "use_bias_correction": True}
+_PRODIGY = {**SEVEN_BYTES, **_WARMED}
 COMPARISONS: dict[str, dict[str, Mode]] = {
     "AdamW's modes": {
         "fp32": Mode(OURS + "FusedAdamW", FP32, {}),
@@ -45,9 +48,9 @@ COMPARISONS: dict[str, dict[str, Mode]] = {
         "torchao, bf16": Mode("torchao.optim:AdamW8bit", BF16, {"bf16_stochastic_round": True}),
     },
     "Prodigy": {
-        "prodigyopt, fp32": Mode("prodigyopt:Prodigy", FP32, {}, [1.0]),
-        "ours, bf16": Mode(OURS + "FusedProdigy", BF16, SEVEN_BYTES, [1.0]),
-        "with slice_p=11": Mode(OURS + "FusedProdigy", BF16, {**SEVEN_BYTES, "slice_p": 11}, [1.0]),
+        "prodigyopt, fp32": Mode("prodigyopt:Prodigy", FP32, _WARMED, [1.0]),
+        "ours, bf16": Mode(OURS + "FusedProdigy", BF16, _PRODIGY, [1.0]),
+        "with slice_p=11": Mode(OURS + "FusedProdigy", BF16, {**_PRODIGY, "slice_p": 11}, [1.0]),
     },
     "Schedule-Free": {
         "schedulefree, fp32": Mode("schedulefree:AdamWScheduleFree", FP32, _UNSCHEDULED, [8e-3]),

@@ -135,9 +135,8 @@ def _update_bucket(update: Update, step: Step, stored: list[bool], bucket: Bucke
 def _step_fused(update: Update, run: Values, keywords: Mapping[str, Any]) -> None:
     """The compiled graph takes contiguous rows. What is left over takes eager ops."""
     strided, grad = run.operands.weight, run.operands.grad
-    if (
-        grad.is_cpu
-    ):  # beside floats, Inductor would take each vector of 16-bit values through memory
+    # Beside floats, Inductor's CPU code would take each vector of 16-bit values through memory.
+    if grad.is_cpu:
         grad = grad.to(torch.promote_types(grad.dtype, strided.dtype))
     dense = run.operands._replace(weight=strided.contiguous(), grad=grad.contiguous())
     for piece in replace(run, operands=dense).pieces(strided.numel(), in_rows=True):
