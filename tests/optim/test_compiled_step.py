@@ -134,12 +134,15 @@ def test_forward_backward_and_step_are_one_graph(device, kind):
     model = torch.nn.Sequential(torch.nn.Linear(8, 8), torch.nn.Tanh(), torch.nn.Linear(8, 1))
     models = [model.to(device), copy.deepcopy(model)]
     ours, eager = ((each, kind(each.parameters(), max_grad_norm=0.1)) for each in models)
-    whole, counter = compiled(training_step, "inductor" if kind is FusedAdam else "aot_eager")
+    whole, _ = compiled(training_step, "inductor" if kind is FusedAdam else "aot_eager")
+    # Dynamo starts over once when an input is a float64 scalar on the host, as Prodigy's `d` is.
+    # So this counts the graphs that it finishes, and not the calls of the back end.
+    before = torch._dynamo.utils.counters["stats"]["unique_graphs"]
     with torch._dynamo.config.patch(trace_autograd_ops=True):
         for inputs in torch.randn(4, 16, 8, device=device):
             torch.testing.assert_close(whole(*ours, inputs), training_step(*eager, inputs))
     torch.testing.assert_close(snapshot(ours[1]), snapshot(eager[1]))
-    assert counter.frame_count == 1
+    assert torch._dynamo.utils.counters["stats"]["unique_graphs"] == before + 1
 
 
 @each_with_a_packed_step

@@ -222,6 +222,8 @@ class StepInBackward:
             buckets.expect_apart(self._owner, context.params_in(chosen))
             if with_state:
                 self._executor.check(self._executor.plan(with_state, with_grads=False), {}, False)
+                # Converting a state may have restarted its count, which the step would then hide.
+                context.counts.look(context.groups, context.state)
 
     def _expect_no_sums_over_all(self) -> None:
         if self._context.rules.update_all is not None:
