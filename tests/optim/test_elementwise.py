@@ -61,7 +61,7 @@ def large(mode, layout=torch.contiguous_format):
 @pytest.mark.parametrize("mode", ["float32", "stochastic", "seven_bytes"])
 def test_pieces_give_the_bits_of_the_whole(mode, layout):
     expected = snapshot(train(large(mode, layout), range(3)))
-    with mock.patch.object(elementwise, "_PIECE_ON_A_CPU", 256):
+    with mock.patch.object(elementwise, "_EAGER_ON_A_CPU", 256):
         assert_same_bits(snapshot(train(large(mode, layout), range(3))), expected)
 
 

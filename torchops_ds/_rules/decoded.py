@@ -18,8 +18,20 @@ def is_converted(codec: Codec) -> bool:
     return codec.name not in ("", "floats", "master")
 
 
+class Scratch:
+    """Float32 arrays that serve one piece after another. New ones would fault in every page."""
+
+    def __init__(self) -> None:
+        self._arrays: dict[object, Tensor] = {}
+
+    def take(self, purpose: object, like: Tensor) -> Tensor:
+        if purpose not in self._arrays:
+            self._arrays[purpose] = like.new_empty(0, dtype=torch.float32)
+        return self._arrays[purpose].resize_(like.shape)
+
+
 @contextlib.contextmanager
-def decoded(piece: Operands, key: int | Tensor | None) -> Iterator[Operands]:
+def decoded(piece: Operands, key: int | Tensor | None, scratch: Scratch) -> Iterator[Operands]:
     """The piece with float32 copies of those. Unless the block raises, they are encoded again.
 
     With the parameter's rounding key, they are rounded as its next step would, and else to nearest.
@@ -30,7 +42,7 @@ def decoded(piece: Operands, key: int | Tensor | None) -> Iterator[Operands]:
     states, low_bits = [], old.low_bits
     for codec, own in piece.stored():
         if is_converted(codec):
-            values = weight.new_empty(weight.shape, dtype=torch.float32)
+            values = scratch.take(len(copies), weight)
             copies.append((codec.name, values, [weight, *own] if codec is low_bits else own))
             own = [values]
         if isinstance(codec, ExtraBits):

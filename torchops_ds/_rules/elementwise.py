@@ -18,12 +18,12 @@ from ..portable.fusion import GPUS
 from ..portable.scalars import Scalars
 from ..portable.values import ROW, Values
 from .bucket import Bucket
-from .decoded import decoded, is_converted
+from .decoded import Scratch, decoded, is_converted
 from .rule import Results
 from .step import Step
 
 # Each eager op makes a temporary, which should stay in a CPU's cache.
-_PIECE_ON_A_CPU, _FUSED_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 20, 1 << 22
+_EAGER_ON_A_CPU, _LARGE_PIECE = 1 << 17, 1 << 22
 _FUSING_DEVICES = ("cpu", *GPUS)
 
 
@@ -109,10 +109,11 @@ def _update_bucket(update: Update, step: Step, stored: list[bool], bucket: Bucke
     inputs = {each.name: bucket.inputs[each.name] for each in bucket.rule.inputs}
     keywords = keywords_of({**inputs, "lr": scalar(scalars.lr)}, scalar)
     fuses = step.fuses and device.type in _FUSING_DEVICES
-    most = _LARGE_PIECE if device.type != "cpu" else _FUSED_ON_A_CPU if fuses else _PIECE_ON_A_CPU
+    most = _EAGER_ON_A_CPU if device.type == "cpu" and not fuses else _LARGE_PIECE
     # On a GPU, a compiler makes one kernel of the codecs and the rule, which moves fewer bytes.
     has_fast_ops = step.kinds.of("encode_state_", device.type) != PORTABLE
     may_convert = has_fast_ops and not traced and (device.type == "cpu" or not fuses)
+    scratch = Scratch()
     for member in bucket.members:
         count = member.step.reshape(())
         taken = random_bits.next_count(count)
@@ -125,19 +126,23 @@ def _update_bucket(update: Update, step: Step, stored: list[bool], bucket: Bucke
             member = member.cut(lambda tensor: tensor.view(1))
         most = max(member.weight.numel(), 1) if traced else most  # a compiler needs no pieces
         for run in member.pieces(most) if member.weight.numel() else ():
-            with decoded(run, key) if converts else contextlib.nullcontext(run) as operands:
+            lent = decoded(run, key, scratch) if converts else contextlib.nullcontext(run)
+            with lent as operands:
                 values = Values(operands, scalars, start)
-                (_step_fused if fuses else _step_piece)(update, values, arguments)
+                if fuses:
+                    _step_fused(update, values, arguments, scratch)
+                else:
+                    _step_piece(update, values, arguments)
             stored[:] = [True]
         member.step.copy_(scalars.unless_skipped(taken, count).view(member.step.shape))
 
 
-def _step_fused(update: Update, run: Values, keywords: Mapping[str, Any]) -> None:
+def _step_fused(update: Update, run: Values, keywords: Mapping[str, Any], scratch: Scratch) -> None:
     """The compiled graph takes contiguous rows. What is left over takes eager ops."""
     strided, grad = run.operands.weight, run.operands.grad
     # Beside floats, Inductor's CPU code would take each vector of 16-bit values through memory.
-    if grad.is_cpu:
-        grad = grad.to(torch.promote_types(grad.dtype, strided.dtype))
+    if grad.is_cpu and grad.itemsize == 2 and strided.dtype == torch.float32:
+        grad = scratch.take("grad", grad).copy_(grad)
     dense = run.operands._replace(weight=strided.contiguous(), grad=grad.contiguous())
     for piece in replace(run, operands=dense).pieces(strided.numel(), in_rows=True):
         operands = piece.operands

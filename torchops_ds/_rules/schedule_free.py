@@ -19,7 +19,7 @@ from ..portable.rules import averaging_weight
 from ..portable.scalars import Scalars
 from ..portable.values import Values
 from .bucket import Bucket, Controls
-from .decoded import decoded
+from .decoded import Scratch, decoded
 from .rule import rule_of_kernel
 from .rule_sets import RuleSet
 from .running import Running
@@ -96,13 +96,14 @@ def move_weights(step: Step, buckets: list[Bucket], to_average: bool) -> None:
 
 def _move(sign: int, bucket: Bucket) -> None:
     factor = sign * (1 - 1 / float(bucket.inputs["beta1"]))
+    scratch = Scratch()
     for member in bucket.members:
         low_bits = member.format.low_bits
         scalars = Scalars({}, member.weight.device, torch.float32)
         nearest = member._replace(format=Format(member.format.states, low_bits))
         for piece in nearest.pieces(RUN if member.weight.is_cpu else 16 * RUN):
             with (
-                decoded(piece, None)
+                decoded(piece, None, scratch)
                 if isinstance(low_bits, ExtraBits)
                 else contextlib.nullcontext(piece) as floats
             ):
