@@ -123,7 +123,9 @@ def test_a_resumed_run_is_bit_identical(tmp_path, kind, lora, options):
 
 
 @pytest.mark.parametrize("optim", ["adamw_torch", "adamw_bnb_8bit"])
-def test_a_run_of_the_trainers_own_optimizer_goes_on_in_seven_bytes(tmp_path, optim):
+def test_a_run_of_the_trainers_own_optimizer_goes_on_in_seven_bytes(tmp_path, monkeypatch, optim):
+    if optim == "adamw_bnb_8bit":  # the Trainer's choice for embeddings would hold for later tests
+        monkeypatch.setattr("bitsandbytes.optim.GlobalOptimManager._instance", None)
     theirs = make_trainer(tmp_path / "theirs", optim=optim)
     theirs.train()
     ours = make_trainer(tmp_path / "ours", torch.bfloat16)
