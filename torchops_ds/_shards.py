@@ -175,7 +175,7 @@ def place_of_shard(param: Any, summed_dims: Sequence[int], device: torch.device)
     if not is_sharded(param):
         return ...
     indices = _indices_of_shard(param.device_mesh, param.placements, param.shape, device)
-    summed = indices[0].new_zeros([1] * param.dim())
+    summed = torch.zeros([1] * param.dim(), dtype=torch.int64, device=device)
     return tuple(summed if dim in summed_dims else each for dim, each in enumerate(indices))
 
 

@@ -15,7 +15,13 @@ from torch.distributed.checkpoint.state_dict import (
 from torch.distributed.fsdp import fully_shard
 from torch.nn.parallel import DistributedDataParallel
 
-from tests.support.training import SEVEN_BYTES, Muon, each_optimizer_in_time, holds_a_gradient
+from tests.support.training import (
+    SEVEN_BYTES,
+    Muon,
+    each_optimizer_in_time,
+    each_with_a_step_in_backward,
+    holds_a_gradient,
+)
 from torchops_ds._step import backward_pass
 from torchops_ds._stores import transfer
 from torchops_ds._stores.host import HostStore
@@ -63,7 +69,7 @@ def alone(kind, **options):
     return train(model, make_optimizer(kind, model.parameters(), **options), inside=False)
 
 
-@each_optimizer_in_time
+@each_with_a_step_in_backward
 @pytest.mark.parametrize("engine", ENGINES)
 def test_the_step_inside_backward_uses_the_reduced_gradients(two_ranks, kind, engine):
     results = two_ranks.run(on_a_rank, engine, kind, True, max_grad_norm=0, cpu_offload=True)

@@ -125,6 +125,7 @@ def _in_time(kinds):
 
 
 each_optimizer_in_time = _in_time(OPTIMIZERS)
+each_with_a_step_in_backward = _in_time(STEP_IN_BACKWARD)
 WITH_A_PACKED_STEP = [k for k in OPTIMIZERS if k not in (Muon, ElementwiseAdam, Prodigy)]
 each_with_a_packed_step = _in_time(WITH_A_PACKED_STEP)
 
