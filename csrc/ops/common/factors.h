@@ -50,6 +50,7 @@ struct Factors {
     if (means) return reinterpret_cast<const T*>(means)[matrix];
     const T* values = row_values<T>() + matrix * height;
     double sum = values[0];
+    TORCHOPS_KEEP_LOOP
     for (int row = 1; row < height; ++row) sum += values[row];
     return sum / height;
   }

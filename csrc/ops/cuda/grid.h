@@ -5,15 +5,6 @@
 
 #include "ops/common/rule.h"
 
-// An array stays in registers only if every index is a constant; a slow path should stay short.
-#if defined(__CUDA_ARCH__)
-#define TORCHOPS_UNROLL _Pragma("unroll")
-#define TORCHOPS_KEEP_LOOP _Pragma("unroll 1")
-#else
-#define TORCHOPS_UNROLL
-#define TORCHOPS_KEEP_LOOP
-#endif
-
 namespace torchops::cuda {
 
 inline constexpr int kThreads = 256;  // in every block
