@@ -247,12 +247,15 @@ def test_a_store(disk, store, kind, examples):
     assert kind is not Muon or "momentum_buffer_fine_codes" in seen
 
 
-def test_a_count_that_a_new_rule_restarts_inside_backward_changes_the_seed_as_in_a_plain_step():
+@pytest.mark.parametrize("another_follows", [False, True])
+def test_a_count_that_a_new_rule_restarts_changes_the_seed_alike_inside_backward(another_follows):
     life = Life(Muon, Muon, MODES[1:2], set())
     life.build(data=mock.Mock(draw=lambda _: MODES[1]), first=[(70, 131), (3,)])
     life.step_all(seed=0)
     life.resize(place=1, shape=(5, 7), keep=True)
     life.step(seed=1, missing=set(), inside=True)
+    if another_follows:
+        life.replace(place=1, seed=0, with_state=False)
     life.step_all(seed=2)
     assert_same_bits(*map(contents, life.all))
 

@@ -60,10 +60,12 @@ class CountWatch:
 
     def after_step(self, groups: Sequence[Group], states: States, was_packed: bool) -> None:
         if was_packed and not self.may_have_advanced:  # that leaves the versions alone
-            return self._marks.read_again()
-        self.may_have_advanced = True
-        self.look(groups, states)
-        self.may_have_advanced = False
+            self._marks.read_again()
+        else:
+            self.may_have_advanced = True
+            self.look(groups, states)
+            self.may_have_advanced = False
+        self._change_seeds(groups)  # for counts that this step has restarted, on any route
 
     def after_load(self, groups: Sequence[Group], counts: Sequence[float]) -> None:
         """`look` has seen the new state."""
@@ -88,6 +90,9 @@ class CountWatch:
             if earlier != of_weights:
                 seeds.assign(groups, of_weights)
             self._loaded = None
+        self._change_seeds(groups)
+
+    def _change_seeds(self, groups: Sequence[Group]) -> None:
         if self._set_back:
             seeds.assign(groups, [seeds.following(group, self._set_back) for group in groups])
             self._set_back = {}
